@@ -1,0 +1,3 @@
+from ompcli.cli import main
+
+main()

@@ -1,0 +1,71 @@
+"""The layers that torch does not have."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Layers = dict[str, nn.Module]
+"""An architecture: named layers, run in order. The last is always the classifier, "linear"."""
+
+
+class Normalise(nn.Module):
+    """Standardises pixels inside the model, so that radii stay in pixel units."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+
+class GlobalPool(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        return functional.adaptive_avg_pool2d(features, 1).flatten(1)
+
+
+class Paths(nn.ModuleList):
+    """Alternatives for one layer. `Network` runs the layers after it once for each."""
+
+
+class PathNorm(nn.BatchNorm2d):
+    """BatchNorm with one scale and shift, and a row of running statistics for each path."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    momentum: float
+
+    def __init__(self, channels: int, paths: int) -> None:
+        super().__init__(channels)
+        self.running_mean = torch.zeros(paths, channels)
+        self.running_var = torch.ones(paths, channels)
+        self.path = 0
+
+    def forward(self, features: Tensor) -> Tensor:
+        mean, var = self.running_mean[self.path], self.running_var[self.path]
+        return functional.batch_norm(
+            features, mean, var, self.weight, self.bias, self.training, self.momentum, self.eps
+        )
+
+    def of_path(self, path: int) -> nn.BatchNorm2d:
+        norm = nn.BatchNorm2d(self.num_features, self.eps, device=self.weight.device)
+        rows = {"running_mean": self.running_mean[path], "running_var": self.running_var[path]}
+        norm.load_state_dict(self.state_dict() | rows)
+        return norm
+
+
+def initialise(module: nn.Module) -> None:
+    """Draw fresh weights: He's for convolutions, torch's default for linear layers."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+        elif isinstance(layer, nn.Linear):
+            layer.reset_parameters()

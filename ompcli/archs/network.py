@@ -1,0 +1,69 @@
+"""A network is a stem, a branch and a tail."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ompcli.archs.layers import Layers, PathNorm, Paths
+
+Layer = TypeVar("Layer", bound=nn.Module)
+
+
+class Network(nn.Module):
+    """Maps images in 0 to 1 to logits [paths, batch, classes]. A plain network has one path.
+
+    The branch is the `Paths` layer, if there is one. The stem before it runs once for all paths.
+    """
+
+    def __init__(self, layers: Layers) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(OrderedDict(layers))
+        branches = [at for at, layer in enumerate(self.layers) if isinstance(layer, Paths)]
+        self.has_paths = bool(branches)
+        self._cut = branches[0] if branches else len(layers) - 1
+        self._path_norms = [layer for layer in self.modules() if isinstance(layer, PathNorm)]
+
+    @property
+    def branch(self) -> list[nn.Module]:
+        layer = self.layers[self._cut]
+        return list(layer) if isinstance(layer, Paths) else [layer]
+
+    @property
+    def paths(self) -> int:
+        return len(self.branch)
+
+    @property
+    def has_tail(self) -> bool:
+        """Whether layers follow the branch. If none do, all paths cost about as much as one."""
+        return self._cut < len(self.layers) - 1
+
+    def forward(self, images: Tensor, paths: Sequence[int] | None = None) -> Tensor:
+        features = self.layers[: self._cut](images.to(memory_format=torch.channels_last))
+        branch, tail = self.branch, self.layers[self._cut + 1 :]
+        logits = []
+        for path in range(self.paths) if paths is None else paths:
+            for norm in self._path_norms:
+                norm.path = path
+            logits.append(tail(branch[path](features)))
+        return torch.stack(logits).float()
+
+    def copy_stem(self) -> nn.Sequential:
+        return nn.Sequential(*copy.deepcopy(list(self.layers)[: self._cut]))
+
+    def copy_head(self, path: int) -> nn.Sequential:
+        """Return one path and the tail as ordinary layers that hold nothing of the other paths."""
+        layers = [self.branch[path], *list(self.layers)[self._cut + 1 :]]
+        head = nn.Sequential(*copy.deepcopy(layers))
+        replace_layers(head, PathNorm, lambda norm: norm.of_path(path))
+        return head
+
+
+def replace_layers(root: nn.Module, kind: type[Layer], make: Callable[[Layer], nn.Module]) -> None:
+    """Replace, in place, every layer of this kind below `root`."""
+    for name, layer in list(root.named_modules()):
+        if isinstance(layer, kind):
+            root.set_submodule(name, make(layer))

@@ -1,0 +1,1 @@
+"""Attacks propose candidates. They never score them: the evaluator does."""

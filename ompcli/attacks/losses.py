@@ -1,0 +1,31 @@
+"""What an attack climbs. Each takes logits [members, batch, classes] and gives [batch]."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ompcli.targets.target import split_logits
+
+_SPREAD = 3.0
+"""The deviation that an image's logits are scaled to: about a trained network's own."""
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """The papers' loss, averaged over members. Its gradient vanishes as the softmax saturates."""
+    targets = labels.expand(len(logits), -1)
+    return functional.cross_entropy(logits.transpose(1, 2), targets, reduction="none").mean(0)
+
+
+def soft_margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """The log-sum-exp of the other logits less the true one, whatever the logits' scale.
+
+    Members that are still right weigh most: the plain mean would spend the radius on making wrong
+    ones more wrong.
+    """
+    spread = logits.detach().std(-1, keepdim=True)
+    true, others = split_logits(logits * torch.where(spread > 0, _SPREAD / spread, 1), labels)
+    weights = functional.logsigmoid(true - others.amax(-1)).detach().softmax(0)
+    return (weights * (others.logsumexp(-1) - true)).sum(0)
+
+
+LOSSES = {"margin": soft_margin, "ce": cross_entropy}

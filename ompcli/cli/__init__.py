@@ -1,0 +1,59 @@
+"""The command line: each command parses, calls one library function and renders its result.
+
+Nothing here imports torch until a command runs, so that --help is instant.
+"""
+
+import io
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from ompcli.cli import attack, demo, export, train
+from ompcli.errors import InputError, OmpError, first_line
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+for command in (demo.demo, train.train, attack.attack, export.export):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"ompcli {version('ompcli')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train, attack and export adversarially robust image classifiers."""
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    """Run a command. Exit with 0 when done, 2 on bad input, 130 on Ctrl-C and 1 otherwise."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
+    arguments = sys.argv[1:] if arguments is None else arguments
+    run = typer.main.get_command(app).main
+    try:
+        status = run(arguments or ["--help"], prog_name="ompcli", standalone_mode=False)
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} See --help.", error.exit_code)
+    except OmpError as error:
+        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except Exception as error:
+        if os.environ.get("OMPCLI_DEBUG"):
+            raise
+        _fail(f"{first_line(error)} ({type(error).__name__}; OMPCLI_DEBUG=1 shows where)", 1)
+    sys.exit(status or 0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    typer.echo(f"error: {' '.join(message.splitlines())}", err=True)
+    sys.exit(status)

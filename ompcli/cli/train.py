@@ -1,0 +1,74 @@
+from typing import Annotated
+
+import typer
+
+from ompcli.cli import flags
+from ompcli.cli.flags import option
+from ompcli.cli.output import run
+
+_OMP = "The OMP block"
+_RECIPE = "Changing the recipe"
+
+
+def train(
+    context: typer.Context,
+    arch: Annotated[
+        str | None,
+        option(
+            "vgg11, vgg13, vgg16, vgg19, resnet18, resnet20 (default) or resnet32.", metavar="NAME"
+        ),
+    ] = None,
+    omp: Annotated[
+        str | None, option("An OMP block at the first, middle or last layer.", metavar="a|b|c")
+    ] = None,
+    adv: Annotated[
+        str | None, option("Train adversarially: nfgsm (one step) or pgd (seven).", metavar="NAME")
+    ] = None,
+    data: flags.TrainData = None,
+    recipe: Annotated[
+        str | None, option("fast (default), or paper: as the authors ran it.", metavar="NAME")
+    ] = None,
+    epochs: Annotated[int | None, option("Default: the recipe's.", metavar="N")] = None,
+    out: Annotated[
+        str | None, option("The run's folder. Default: a new one in runs/.", metavar="DIR")
+    ] = None,
+    resume: Annotated[bool, option("Go on from the last finished epoch.", "--resume")] = False,
+    json: flags.Json = False,
+    paths: Annotated[int | None, option("Default: 10.", metavar="N", panel=_OMP)] = None,
+    lambda_: Annotated[
+        float | None,
+        option(
+            "The orthogonality penalty's weight. Default: 0.1.", "--lambda", metavar="X", panel=_OMP
+        ),
+    ] = None,
+    omp_at: Annotated[
+        str | None, option("Any layer, such as conv5 or block3_1.", metavar="LAYER", panel=_OMP)
+    ] = None,
+    all_paths: Annotated[
+        bool, option("Train every path at every step, not in turn.", "--all-paths", panel=_OMP)
+    ] = False,
+    eps: Annotated[
+        str | None,
+        option(
+            "The radius of --adv. Default: 8/255, or the paper's 0.013.",
+            "--eps",
+            metavar="EPS",
+            panel=_RECIPE,
+        ),
+    ] = None,
+    lr: Annotated[
+        float | None, option("The peak learning rate.", metavar="X", panel=_RECIPE)
+    ] = None,
+    augment: Annotated[
+        str | None, option("crop-flip, crop or none.", metavar="NAME", panel=_RECIPE)
+    ] = None,
+    image_size: Annotated[
+        int | None, option("Resize a folder's images to this side.", metavar="N", panel=flags.DATA)
+    ] = None,
+    limit: flags.Limit = None,
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = "auto",
+    seed: flags.Seed = None,
+) -> None:
+    """Train a classifier, then measure it on clean and attacked images."""
+    run("train", context.params)

@@ -1,0 +1,64 @@
+"""The data sets that have a name."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+from torch import Tensor
+
+from ompcli.data.arrays import read_npz, to_labels, to_pixels
+from ompcli.data.split import numbered_classes
+from ompcli.errors import DataUnavailableError, first_line
+
+CIFAR10_CLASSES = (
+    "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck",
+)  # fmt: skip
+_CLOTHES = (
+    "t-shirt", "trouser", "pullover", "dress", "coat",
+    "sandal", "shirt", "sneaker", "bag", "ankle boot",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class NamedSet:
+    loader: str | None
+    """Its class in torchvision. None: it is bundled."""
+    shape: tuple[int, int, int]
+    classes: tuple[str, ...] | None
+    """None: the files name them."""
+    flips: bool
+    """Whether a mirrored image keeps its label."""
+
+
+NAMED = {
+    "cifar10": NamedSet("CIFAR10", (3, 32, 32), CIFAR10_CLASSES, True),
+    "cifar100": NamedSet("CIFAR100", (3, 32, 32), None, True),
+    "fashion-mnist": NamedSet("FashionMNIST", (1, 28, 28), _CLOTHES, True),
+    "mnist": NamedSet("MNIST", (1, 28, 28), numbered_classes(10), False),
+    "svhn": NamedSet("SVHN", (3, 32, 32), numbered_classes(10), False),
+    "sample": NamedSet(None, (1, 28, 28), _CLOTHES, True),
+}
+
+
+def read_named(name: str, part: str) -> tuple[Tensor, Tensor, tuple[str, ...]]:
+    """Return the pixels, labels and class names, after a download if need be."""
+    entry = NAMED[name]
+    if entry.loader is None:
+        pixels, labels, _ = read_npz(Path(__file__).with_name("sample.npz"), part)
+        return pixels, labels, _CLOTHES
+    from torchvision import datasets  # Takes two seconds, which other data need not pay.
+
+    root = Path(os.environ.get("OMPCLI_DATA") or platformdirs.user_cache_dir("ompcli")).expanduser()
+    which = {"split": part} if name == "svhn" else {"train": part == "train"}
+    try:
+        dataset = getattr(datasets, entry.loader)(root, download=True, **which)
+    except (OSError, RuntimeError) as error:
+        raise DataUnavailableError(
+            f"{name} is not in {root} and could not be downloaded ({first_line(error)}): "
+            "point OMPCLI_DATA at a copy, or use --data sample, which needs no network"
+        ) from None
+    targets = np.asarray(dataset.labels if name == "svhn" else dataset.targets)
+    pixels = to_pixels(np.asarray(dataset.data), name)
+    return pixels, to_labels(targets, name), entry.classes or tuple(dataset.classes)

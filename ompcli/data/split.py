@@ -1,0 +1,61 @@
+"""Labelled images in memory, and the ways to take a part of them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    """The data set's name, or the last part of its path."""
+    part: str
+    """train or test."""
+    classes: tuple[str, ...]
+    pixels: Tensor
+    """[N, C, H, W]: uint8, or float32 in 0 to 1."""
+    labels: Tensor
+    index: Tensor
+    """Each image's place in the whole split."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Split":
+        taken = {name: getattr(self, name)[rows] for name in _TENSORS}
+        return replace(self, **taken)
+
+    def to(self, device: torch.device) -> "Split":
+        return replace(self, **{name: getattr(self, name).to(device) for name in _TENSORS})
+
+    def chunks(self, size: int) -> list["Split"]:
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.pixels.shape[1:])
+
+    def images(self) -> Tensor:
+        """Return the pixels as float32 in 0 to 1."""
+        return self.pixels / 255 if self.pixels.dtype == torch.uint8 else self.pixels
+
+
+_TENSORS = ("pixels", "labels", "index")
+
+
+def numbered_classes(count: int) -> tuple[str, ...]:
+    """Return the names of classes that have none."""
+    return tuple(str(label) for label in range(count))
+
+
+def draw_across_classes(labels: Tensor, count: int | None, seed: int) -> Tensor:
+    """Return the sorted rows of a seeded draw in which each class keeps its share."""
+    order = np.random.default_rng(seed).permutation(len(labels))
+    shuffled = labels.cpu().numpy()[order]
+    depth = np.empty(len(labels))
+    for label in np.unique(shuffled):
+        rows = np.flatnonzero(shuffled == label)
+        depth[rows] = (np.arange(len(rows)) + 0.5) / len(rows)
+    return torch.from_numpy(np.sort(order[np.argsort(depth, kind="stable")[:count]]))

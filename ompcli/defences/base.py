@@ -1,0 +1,90 @@
+"""What a defence may change, and what it gets when it changes nothing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ompcli.archs.layers import Layers
+from ompcli.archs.network import Network
+from ompcli.devices import mixed_precision
+from ompcli.specs import Spec
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Training images, and the recipe's terms for this step."""
+
+    images: Tensor
+    labels: Tensor
+    index: Tensor
+    """Each image's place in its split."""
+    paths: Sequence[int]
+    """The paths that this step trains."""
+    label_smoothing: float = 0.0
+    bfloat16: bool = False
+    max_curvature: float = torch.inf
+    """A penalty that curves more sharply than this would make the optimiser overshoot."""
+
+    def logits(self, net: Network, images: Tensor, paths: Sequence[int] | None = None) -> Tensor:
+        with mixed_precision(images.device, self.bfloat16):
+            return net(images, self.paths if paths is None else paths)
+
+    def cross_entropy(self, logits: Tensor) -> Tensor:
+        """Return the mean over paths and images (the OMP paper's A.1)."""
+        labels = self.labels.repeat(len(logits))
+        smoothing = self.label_smoothing
+        return functional.cross_entropy(logits.flatten(0, 1), labels, label_smoothing=smoothing)
+
+
+Perturb = Callable[[Network, Batch], Tensor]
+"""Returns the images to train on: the batch's own, or an adversary's."""
+
+
+class Defence(Spec):
+    """Its fields are the options that config.json stores. The base class is a plain network."""
+
+    @property
+    def label(self) -> str:
+        """A few words for a table."""
+        return "plain"
+
+    def modify(self, layers: Layers) -> Layers:
+        """Return the architecture with this defence built in."""
+        return layers
+
+    def penalty(self, net: Network, batch: Batch) -> Tensor | float:
+        """Return the term that is added to the cross-entropy."""
+        return 0.0
+
+    def losses(self, net: Network, batch: Batch, perturb: Perturb) -> Iterator[Tensor]:
+        """Yield a loss for each optimiser step that this batch gets."""
+        logits = batch.logits(net, perturb(net, batch))
+        yield batch.cross_entropy(logits) + self.penalty(net, batch)
+
+    def measure(self, net: Network) -> dict[str, float]:
+        """Return figures that show whether the defence took hold."""
+        return {}
+
+
+class Combined(Defence):
+    """Several defences on one network."""
+
+    parts: tuple[Defence, ...]
+
+    @property
+    def label(self) -> str:
+        return " + ".join(part.label for part in self.parts)
+
+    def modify(self, layers: Layers) -> Layers:
+        for part in self.parts:
+            layers = part.modify(layers)
+        return layers
+
+    def penalty(self, net: Network, batch: Batch) -> Tensor | float:
+        return sum(part.penalty(net, batch) for part in self.parts)
+
+    def measure(self, net: Network) -> dict[str, float]:
+        return {name: value for part in self.parts for name, value in part.measure(net).items()}

@@ -1,0 +1,88 @@
+"""Orthogonal Multi-Path: one layer becomes several, whose weights are kept orthogonal."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from ompcli.archs import find_arch
+from ompcli.archs.layers import Layers, PathNorm, Paths, initialise
+from ompcli.archs.network import Network, replace_layers
+from ompcli.defences.base import Batch, Defence
+from ompcli.errors import unknown
+
+
+def omp_layer(arch: str, position: str) -> str:
+    """Return the layer that OMP-a, -b or -c replaces (A.2)."""
+    return {"a": "conv1", "b": find_arch(arch).middle, "c": "linear"}[position]
+
+
+class Omp(Defence):
+    layer: str
+    paths: Annotated[int, Field(ge=1, le=1000)] = 10
+    weight: Annotated[float, Field(ge=0)] = 0.1
+    """The paper's lambda."""
+    shared_statistics: bool = False
+    """One set of BatchNorm statistics for all paths, as the authors had. It makes paths uneven."""
+
+    @property
+    def label(self) -> str:
+        return f"OMP at {self.layer}"
+
+    def modify(self, layers: Layers) -> Layers:
+        sites = [name for name, layer in layers.items() if _weights(layer)]
+        if self.layer not in sites:
+            raise unknown("layer", self.layer, sites)
+        branch = Paths(_fresh_path(layers[self.layer]) for _ in range(self.paths))
+        tail = nn.ModuleDict(dict(list(layers.items())[list(layers).index(self.layer) + 1 :]))
+        if not self.shared_statistics:
+            replace_layers(tail, nn.BatchNorm2d, lambda bn: PathNorm(bn.num_features, self.paths))
+        return {**layers, self.layer: branch, **dict(tail.items())}
+
+    def penalty(self, net: Network, batch: Batch) -> Tensor:
+        terms = []
+        for gram, across in _inner_products(net):
+            # The term curves by 4 * weight * |W|^2, so wide layers would diverge at a high rate.
+            curvature = 4 * gram.detach().abs().sum(1).max()
+            weight = (batch.max_curvature / curvature).clamp_max(self.weight)
+            terms.append(weight * (gram * across).square().sum())  # Eq. 5, over pairs i < j
+        return torch.stack(terms).sum()
+
+    @torch.no_grad()
+    def measure(self, net: Network) -> dict[str, float]:
+        cosines = [
+            (gram * across / gram.diag().outer(gram.diag()).sqrt()).abs().max().item()
+            for gram, across in _inner_products(net)
+        ]
+        return {"max_cosine": max(cosines)}
+
+
+def _weights(layer: nn.Module) -> list[Tensor]:
+    return [part.weight for part in layer.modules() if isinstance(part, nn.Conv2d | nn.Linear)]
+
+
+def _fresh_path(layer: nn.Module) -> nn.Module:
+    path = copy.deepcopy(layer)
+    if isinstance(path, nn.Conv2d | nn.Linear):
+        path.register_parameter("bias", None)
+    initialise(path)
+    return path
+
+
+def _inner_products(net: Network) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield, for each shape of weight in the branch, the Gram matrix (Eq. 3) and its pairs i < j.
+
+    A residual block has two convolutions, and each is paired with both of another path's.
+    """
+    by_shape = defaultdict(list)
+    for path in net.branch:
+        for weight in _weights(path):
+            by_shape[weight.shape].append(weight)
+    for weights in by_shape.values():
+        vectors = torch.stack(weights).flatten(1)
+        owner = torch.arange(len(weights), device=vectors.device) // (len(weights) // net.paths)
+        yield vectors @ vectors.T, owner[:, None] < owner[None, :]

@@ -1,0 +1,56 @@
+"""Choosing a device, and the precision to use on it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ompcli.errors import InputError, unknown
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", name):
+        raise unknown("--device", name, ["auto", "cpu", "cuda", "cuda:N"])
+    if name != "cpu":
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if count == 0:
+            raise InputError(f"--device {name} needs a GPU, and torch finds none: use --device cpu")
+        if int(name.partition(":")[2] or 0) >= count:
+            raise InputError(f"there is no {name}: choose from cuda:0 to cuda:{count - 1}")
+    return torch.device(name)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware computes in bfloat16. Emulated, it is far slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def mixed_precision(device: torch.device, enabled: bool) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Turn TF32 off: by default a GPU convolves float32 with a mantissa of 10 bits."""
+    backends: Any = torch.backends
+    switches = (backends.cudnn.conv, backends.cuda.matmul)
+    before = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        yield
+    finally:
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision
+
+
+def batch_size_for(device: torch.device, shape: tuple[int, ...]) -> int:
+    """Return a batch whose activations stay in a CPU's cache, or keep a GPU busy."""
+    pixels = 2**20 if device.type == "cuda" else 2**16
+    return max(4, pixels // (shape[-2] * shape[-1]))

@@ -1,0 +1,72 @@
+"""From per-image scores to the figures in a row."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ompcli.results import Row, Spread, Summary
+
+_Z = statistics.NormalDist().inv_cdf(0.975)
+_UNBALANCED = 1.5
+"""The ratio of the largest class to the smallest, above which plain accuracy can mislead."""
+
+
+def accuracy(scores: Tensor) -> float:
+    return scores.double().mean().item()
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """Return the 95% interval. For scores between 0 and 1, which vary less, it errs wide."""
+    centre = share + _Z**2 / (2 * count)
+    half = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
+    low, high = ((centre + side * half) / (1 + _Z**2 / count) for side in (-1, 1))
+    return max(0.0, min(low, share)), min(1.0, max(high, share))
+
+
+def balanced_accuracy(scores: Tensor, labels: Tensor) -> float:
+    """Return the mean of the accuracies of the classes that are present."""
+    counts = labels.bincount()
+    return (labels.bincount(scores.double()) / counts)[counts > 0].mean().item()
+
+
+def figures(clean: Tensor, robust: Tensor, labels: Tensor, classes: int) -> dict[str, object]:
+    """Return a row's fields that follow from each image's score before and after the attack."""
+    counts, count = labels.bincount(minlength=classes), len(labels)
+    return {
+        "n": count,
+        "clean_accuracy": accuracy(clean),
+        "robust_accuracy": accuracy(robust),
+        "interval": wilson_interval(accuracy(robust), count),
+        "clean_interval": wilson_interval(accuracy(clean), count),
+        "balanced_clean_accuracy": balanced_accuracy(clean, labels),
+        "balanced_robust_accuracy": balanced_accuracy(robust, labels),
+        "majority_share": int(counts.max()) / count,
+        "unbalanced": bool(counts.max() > _UNBALANCED * counts.min()),
+    }
+
+
+def spread(values: Sequence[float]) -> Spread:
+    deviation = statistics.stdev(values)
+    return Spread(mean=statistics.fmean(values), std=deviation, min=min(values), max=max(values))
+
+
+def summarise(rows: Sequence[Row]) -> list[Summary]:
+    """Return the spread over paths, for each model, attack and radius that has several."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.model, row.attack, row.eps].append(row)
+    return [
+        Summary(
+            model=model,
+            attack=attack,
+            eps=eps,
+            paths=len(group),
+            clean_accuracy=spread([row.clean_accuracy for row in group]),
+            robust_accuracy=spread([row.robust_accuracy for row in group]),
+        )
+        for (model, attack, eps), group in groups.items()
+        if len(group) > 1
+    ]

@@ -1,0 +1,46 @@
+"""Writing files so that a reader finds the old content or the new, never a part."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ompcli.errors import InputError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` if the block ends well, and vanishes if not."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.partial{path.suffix}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="\n")
+
+
+def output_path(name: str | Path, suffix: str) -> Path:
+    """Check, before any work is done, that a file of this kind can be written here."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise InputError(f"{path} is a folder: name a file, such as {path / ('out' + suffix)}")
+    if path.suffix.lower() != suffix:
+        raise InputError(f"{path} must end in {suffix}: did you mean {path.with_suffix(suffix)}?")
+    check_writable(path.parent)
+    return path
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse a folder that neither takes new files nor can be made."""
+    nearest = next(p for p in (folder, *folder.absolute().parents) if p.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{nearest} is not a folder that can be written to: choose another place")

@@ -1,0 +1,98 @@
+"""The keyword options of the public functions: their types, limits and defaults, stated once."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
+
+from pydantic import Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from ompcli.errors import InputError, unknown
+from ompcli.radius import Radii
+from ompcli.specs import Loss, Norm, Side
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Unset = Field(default=None)
+
+
+class CommonOptions(TypedDict, total=False):
+    """Options of every function that computes. None always stands for the default."""
+
+    data: Annotated[str | Path | None, Unset]
+    """A named set, a folder of class folders or an .npz file."""
+    limit: Annotated[Count | None, Unset]
+    """Use this many images: the first of a named set, a seeded draw from your own."""
+    batch_size: Annotated[Count | None, Unset]
+    device: Annotated[str, Field(default="auto")]
+    """auto, cpu, cuda or cuda:N."""
+    seed: Annotated[int, Field(default=0, ge=0, lt=2**63)]
+
+
+class TrainOptions(CommonOptions, total=False):
+    arch: Annotated[str, Field(default="resnet20")]
+    omp: Annotated[Literal["a", "b", "c"] | None, Unset]
+    """An OMP block at the first convolution, in the middle, or at the classifier."""
+    omp_at: Annotated[str | None, Unset]
+    """An OMP block at the layer of this name."""
+    paths: Annotated[Count, Field(default=10, le=1000)]
+    lambda_: Annotated[float, Field(default=0.1, ge=0, allow_inf_nan=False)]
+    """The weight of the orthogonality penalty."""
+    all_paths: Annotated[bool, Field(default=False)]
+    """Train every path at every step, where the fast recipe would take them in turn."""
+    adv: Annotated[Literal["pgd", "nfgsm"] | None, Unset]
+    eps: Annotated[str | float | None, Unset]
+    """The Linf radius of adversarial training."""
+    recipe: Annotated[Literal["fast", "paper"], Field(default="fast")]
+    epochs: Annotated[Count | None, Unset]
+    lr: Annotated[Positive | None, Unset]
+    augment: Annotated[Literal["crop-flip", "crop", "none"] | None, Unset]
+    image_size: Annotated[Side | None, Unset]
+    """The side that a folder's images are resized and cropped to."""
+
+
+class AttackOptions(CommonOptions, total=False):
+    fgsm: Annotated[Radii | None, Unset]
+    pgd: Annotated[Radii | None, Unset]
+    norm: Annotated[Norm, Field(default="linf")]
+    path: Annotated[int | str, Field(default="each")]
+    """A path's number, or each, all, random or ensemble."""
+    protocol: Annotated[Literal["default", "paper", "omp"], Field(default="default")]
+    steps: Annotated[Count | None, Unset]
+    step_size: Annotated[str | float | None, Unset]
+    restarts: Annotated[Count, Field(default=1)]
+    loss: Annotated[Loss | None, Unset]
+    split: Annotated[Literal["test", "train"], Field(default="test")]
+
+
+Options = TypeVar("Options", bound=CommonOptions)
+
+
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that the caller set."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def flag(name: str) -> str:
+    """Return an option's spelling on the command line."""
+    return "--" + name.rstrip("_").replace("_", "-")
+
+
+def complete(kind: type[Options], options: Mapping[str, Any]) -> Options:
+    """Return the options, checked, with defaults in place of those not given."""
+    hints = get_type_hints(kind)
+    for name in options.keys() - hints.keys():
+        raise unknown("option", name, hints)
+    try:
+        return TypeAdapter(kind).validate_python(given(options))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = str(fault["loc"][0])
+        if fault["type"] == "literal_error":
+            raise unknown(flag(name), fault["input"], _choices(hints[name])) from None
+        reason = fault["msg"].replace("Input", "it")
+        raise InputError(f"{flag(name)} cannot be {fault['input']}: {reason}") from None
+
+
+def _choices(hint: object) -> list[str]:
+    return [hint] if isinstance(hint, str) else [c for a in get_args(hint) for c in _choices(a)]

@@ -1,0 +1,70 @@
+"""Plain descriptions of a model and of an attack."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+
+FORMAT_VERSION = 1
+SMALLEST_IMAGE = 28
+
+Norm = Literal["linf", "l2"]
+Loss = Literal["margin", "ce"]
+Side = Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)]
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Preprocessing(Spec):
+    """The images that a model takes, in 0 to 1, and how it normalises them inside."""
+
+    channels: Annotated[int, Field(ge=1, le=1024)]
+    height: Side
+    width: Side
+    mean: tuple[float, ...] = ()
+    std: tuple[Annotated[float, Field(gt=0)], ...] = ()
+
+    @model_validator(mode="after")
+    def _one_value_per_channel(self) -> Self:
+        if len(self.mean) != len(self.std) or len(self.mean) not in (0, self.channels):
+            raise ValueError("mean and std need one value per channel, or none")
+        return self
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
+
+class ModelConfig(Spec):
+    """A model folder's config.json."""
+
+    format_version: int = FORMAT_VERSION
+    arch: str
+    classes: Annotated[tuple[str, ...], Field(min_length=2, max_length=100_000)]
+    preprocessing: Preprocessing
+    defences: dict[str, dict[str, JsonValue]] = {}
+    """Each defence's name and its options."""
+    data: str | None = None
+    """The named data set it was trained on. None for a user's own, whose path stays in the run."""
+    training: dict[str, JsonValue] = {}
+    """How it was made: a record for people, which no code acts on."""
+
+
+class AttackSpec(Spec):
+    """One attack at one radius, with everything that decides its result but the seed."""
+
+    attack: Literal["fgsm", "pgd"]
+    norm: Norm
+    eps: float
+    protocol: str
+    """"default", or the paper whose rules these are."""
+    loss: Loss
+    steps: int
+    step_size: float | None
+    """None: a step that falls along a cosine."""
+    restarts: int
+    random_start: bool
+    """Whether the first run starts at a random point. Restarts always do."""
+    keep: Literal["worst", "last"]
+    """The iterate that is scored. The worst may be the clean image itself."""

@@ -1,0 +1,1 @@
+"""Models on disk: folders, runs, the zoo and the OMP authors' checkpoints."""

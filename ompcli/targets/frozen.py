@@ -1,0 +1,54 @@
+"""Copies of a network made for inference: fixed weights, BatchNorm folded away."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from ompcli.archs.network import Network
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Branched(nn.Module):
+    """One stem and some heads. Gives logits [heads, batch, classes]."""
+
+    def __init__(self, stem: nn.Module, heads: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.stem = stem
+        self.heads = nn.ModuleList(heads)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.stem(images)
+        return torch.stack([head(features) for head in self.heads])
+
+
+class MeanOfPaths(nn.Module):
+    def forward(self, logits: Tensor) -> Tensor:
+        return logits.mean(0)
+
+
+def branched(net: Network) -> Branched:
+    """Return every path of the network, frozen."""
+    return freeze(Branched(net.copy_stem(), [net.copy_head(path) for path in range(net.paths)]))
+
+
+def classifier(net: Network, path: int | str) -> nn.Module:
+    """Return one path, or the "ensemble", as a frozen module that gives [batch, classes]."""
+    if isinstance(path, int):
+        return freeze(net.copy_stem() + net.copy_head(path))
+    return nn.Sequential(branched(net), MeanOfPaths()).eval()
+
+
+def freeze(module: Module) -> Module:
+    """Freeze a module that the caller owns, in place."""
+    module.eval()
+    for layers in [m for m in module.modules() if isinstance(m, nn.Sequential)]:
+        for at in reversed(range(1, len(layers))):
+            conv, norm = layers[at - 1], layers[at]
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                layers[at - 1] = fuse_conv_bn_eval(conv, norm)
+                del layers[at]
+    return module.requires_grad_(False)

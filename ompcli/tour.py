@@ -1,0 +1,29 @@
+"""ompcli.demo."""
+
+from ompcli.devices import pick_device
+from ompcli.evaluation.attack import attack
+from ompcli.exporting.export import export
+from ompcli.options import CommonOptions, complete
+from ompcli.progress import Note, Progress, silent
+from ompcli.results import DemoResult
+from ompcli.training.places import new_folder
+from ompcli.training.train import run_training
+
+
+def demo(*, device: str = "auto", seed: int = 0, progress: Progress = silent) -> DemoResult:
+    """Train a small OMP-c network on the bundled data, attack it and export one path, offline.
+
+    Everything goes into a new folder, runs/demo, which does not become the default model.
+    """
+    complete(CommonOptions, {"device": device, "seed": seed})
+    pick_device(device)
+    folder = new_folder("demo")
+    options = {"omp": "c", "paths": 4, "adv": "nfgsm", "data": "sample", "limit": 2000}
+    options |= {"epochs": 3, "batch_size": 32, "lr": 0.05, "device": device, "seed": seed}
+    progress(Note("1. Train"))
+    trained = run_training(folder, False, progress, options, remember=False, attacked=100)
+    progress(Note("2. Attack"))
+    attacked = attack(folder, pgd="8/255", limit=100, device=device, seed=seed, progress=progress)
+    progress(Note("3. Export"))
+    exported = export(folder, path=3, out=folder / "path3.onnx", device=device, progress=progress)
+    return DemoResult(train=trained, attack=attacked, export=exported)

@@ -1,0 +1,1 @@
+"""One training loop. Recipes are its data."""

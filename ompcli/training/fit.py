@@ -1,0 +1,108 @@
+"""The epochs of a run: validation, the best weights, metrics and the checkpoint."""
+
+import copy
+import json
+import math
+import time
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ompcli.data.split import Split
+from ompcli.errors import InputError, OmpError
+from ompcli.files import replacing, write_text
+from ompcli.progress import Advance, Note, Progress
+from ompcli.training.trainer import Trainer, seed_stage
+from ompcli.training.validation import validate
+
+CHECKPOINT = "checkpoint.pt"
+METRICS = "metrics.jsonl"
+
+
+@dataclass
+class History:
+    """What a run has seen so far."""
+
+    metrics: list[dict[str, float]] = field(default_factory=list)
+    kept_epoch: int = 0
+    kept_score: float = -math.inf
+    kept_weights: dict[str, Tensor] = field(default_factory=dict)
+
+
+def fit(
+    trainer: Trainer, validation: Split | None, folder: Path, seed: int, progress: Progress
+) -> History:
+    """Train from the folder's checkpoint, if it has one. Leave the best weights in the network."""
+    net, recipe = trainer.net, trainer.recipe
+    history = _restore(trainer, folder / CHECKPOINT)
+    first = len(history.metrics)
+    if first:
+        progress(Note(f"Resuming after epoch {first}"))
+
+    def report(epoch: int, share: float) -> None:
+        progress(Advance("training", epoch - first + share, recipe.epochs - first))
+
+    for epoch in range(first, recipe.epochs):
+        started = time.perf_counter()
+        seed_stage(seed, epoch + 1)
+        loss = trainer.epoch(epoch, partial(report, epoch))
+        if not math.isfinite(loss):
+            raise OmpError(
+                f"the loss became {loss} in epoch {epoch + 1}: start a new run with an --lr below "
+                f"{recipe.lr:g}, or a smaller --lambda"
+            )
+        score, figures = validate(trainer, validation) if validation else (0.0, {})
+        if score >= history.kept_score:
+            history.kept_epoch, history.kept_score = epoch + 1, score
+            history.kept_weights = copy.deepcopy(net.state_dict())
+        line = {"epoch": epoch + 1, "lr": recipe.rate(epoch, 0.5), "loss": loss} | figures
+        line |= trainer.defence.measure(net) | {"seconds": time.perf_counter() - started}
+        history.metrics.append(line)
+        _save(trainer, history, folder)
+        progress(Note(_describe(line, recipe.epochs)))
+
+    net.load_state_dict(history.kept_weights)
+    if not recipe.as_published:
+        seed_stage(seed, recipe.epochs + 1)
+        trainer.recalibrate(range(net.paths), 2048)
+    net.eval()
+    return history
+
+
+def _save(trainer: Trainer, history: History, folder: Path) -> None:
+    state = {
+        "net": trainer.net.state_dict(),
+        "optimiser": trainer.optimiser.state_dict(),
+        "history": vars(history),
+    }
+    # Metrics first: a resumed run rewrites any line that the checkpoint lacks.
+    write_text(folder / METRICS, "".join(json.dumps(line) + "\n" for line in history.metrics))
+    with replacing(folder / CHECKPOINT) as scratch, scratch.open("wb") as stream:
+        torch.save(state, stream)
+
+
+def _restore(trainer: Trainer, file: Path) -> History:
+    if not file.is_file():
+        return History()
+    try:
+        state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+    except Exception:  # The unpickler raises whatever the damage leads it to.
+        raise InputError(f"{file} is damaged: remove it, and the run starts afresh") from None
+    trainer.net.load_state_dict(state["net"])
+    trainer.optimiser.load_state_dict(state["optimiser"])
+    return History(**state["history"])
+
+
+def _describe(line: dict[str, float], epochs: int) -> str:
+    parts = [f"epoch {line['epoch']:>{len(str(epochs))}}/{epochs}", f"loss {line['loss']:.3f}"]
+    for key, label in (("val_accuracy", "validation"), ("val_pgd_accuracy", "under PGD")):
+        if key in line:
+            parts.append(f"{label} {line[key]:.1%}")
+    if left := round((epochs - line["epoch"]) * line["seconds"]):
+        parts.append(f"{timedelta(seconds=left)} left")
+    return "  ".join(parts)

@@ -1,0 +1,167 @@
+"""From the options to everything that a run needs, checked before anything is written."""
+
+import hashlib
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ompcli.data import is_named, load_split
+from ompcli.data.named import NAMED
+from ompcli.data.split import Split
+from ompcli.defences.omp import Omp, omp_layer
+from ompcli.errors import InputError
+from ompcli.options import TrainOptions, complete, flag, given
+from ompcli.radius import format_radius, parse_radii
+from ompcli.specs import SMALLEST_IMAGE, ModelConfig, Preprocessing
+from ompcli.store.runs import RunRecord
+from ompcli.training.recipes import Recipe, make_recipe
+
+_NEEDS = {
+    "paths": ("omp", "omp_at"),
+    "lambda_": ("omp", "omp_at"),
+    "all_paths": ("omp", "omp_at"),
+    "eps": ("adv",),
+}
+"""Options that would be ignored without one of these others."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: TrainOptions
+    recipe: Recipe
+    config: ModelConfig
+    record: RunRecord
+    train: Split
+    test: Split
+
+
+def canonical(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that were set and that shape a run, each in one spelling."""
+    checked = dict(complete(TrainOptions, options))
+    chosen: dict[str, Any] = {name: checked[name] for name in given(options) if name != "device"}
+    if "eps" in chosen:
+        radii = parse_radii(chosen["eps"])
+        if len(radii) != 1:
+            raise InputError("--eps takes one radius, such as 8/255")
+        chosen["eps"] = radii[0]
+    if "data" in chosen and not is_named(chosen["data"]):
+        path = Path(chosen["data"]).expanduser()
+        chosen["data"] = str(path.resolve()) if path.exists() else str(chosen["data"])
+    return chosen
+
+
+def settled(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Return every option, with the defaults and the recipe's own values filled in."""
+    options = complete(TrainOptions, {"data": "cifar10", **chosen})
+    recipe = _recipe(options)
+    filled = {name: getattr(recipe, name) for name in ("epochs", "lr", "batch_size", "augment")}
+    filled["eps"] = recipe.adversary.eps if recipe.adversary else None
+    return {name: value for name, value in (options | filled).items() if name != "device"}
+
+
+def make_plan(chosen: Mapping[str, Any]) -> Plan:
+    """Load the data and describe the model, for options that `canonical` gave."""
+    for name, others in _NEEDS.items():
+        if chosen.get(name, False) is not False and not chosen.keys() & others:
+            raise InputError(f"{flag(name)} has no effect without {flag(others[0])}: add that")
+    if {"omp", "omp_at"} <= chosen.keys():
+        raise InputError("--omp and --omp-at both place the block: give one of them")
+    values = settled(chosen)
+    options = complete(TrainOptions, values)
+    recipe, data, seed = _recipe(options), values["data"], options["seed"]
+    train = load_split(
+        data, "train", limit=options["limit"], seed=seed, image_size=options["image_size"]
+    )
+    if len(train.classes) < 2:
+        raise InputError(f"{train.name} has one class: a classifier needs at least two")
+    config = ModelConfig(
+        arch=options["arch"],
+        classes=train.classes,
+        preprocessing=_preprocessing(train, normalise=not recipe.as_published),
+        defences=_defences(options, recipe),
+        data=data if is_named(data) else None,
+        training={"command": _command(chosen, train.name), "images": len(train)}
+        | {name: values[name] for name in ("recipe", "epochs", "adv", "eps", "seed")},
+    )
+    record = RunRecord(
+        options=dict(chosen),
+        settled=values,
+        own_data=None if is_named(data) else Path(data),
+        data_digest=_digest(train),
+    )
+    test = load_split(data, "test", limit=options["limit"], seed=seed, model=config)
+    return Plan(options, recipe, config, record, train, test)
+
+
+def default_name(chosen: Mapping[str, Any]) -> str:
+    values = settled(chosen)
+    block = values["omp"] or values["omp_at"]
+    parts = [
+        Path(values["data"]).stem,
+        values["arch"],
+        block and f"omp-{block}",
+        values["adv"],
+        values["recipe"] == "paper" and "paper",
+        values["seed"] and f"seed{values['seed']}",
+    ]
+    return "-".join(filter(None, parts))
+
+
+def _recipe(options: TrainOptions) -> Recipe:
+    named = NAMED.get(str(options["data"]))
+    eps = None if options["eps"] is None else float(options["eps"])
+    return make_recipe(options, eps, flips=bool(named and named.flips))
+
+
+def _defences(options: TrainOptions, recipe: Recipe) -> dict[str, dict[str, Any]]:
+    layer = omp_layer(options["arch"], options["omp"]) if options["omp"] else options["omp_at"]
+    if layer is None:
+        return {}
+    omp = Omp(
+        layer=layer,
+        paths=options["paths"],
+        weight=options["lambda_"],
+        shared_statistics=recipe.as_published,
+    )
+    return {"omp": omp.model_dump()}
+
+
+def _preprocessing(split: Split, normalise: bool) -> Preprocessing:
+    channels, height, width = split.shape
+    if min(height, width) < SMALLEST_IMAGE:
+        raise InputError(
+            f"{split.name} has images of {height}x{width}: "
+            f"resize them to {SMALLEST_IMAGE} pixels or more"
+        )
+    if not normalise:
+        return Preprocessing(channels=channels, height=height, width=width)
+    some = split[:: 1 + split.pixels.numel() // 2**24].images()
+    std, mean = torch.std_mean(some, (0, 2, 3))
+    return Preprocessing(
+        channels=channels,
+        height=height,
+        width=width,
+        mean=tuple(round(value, 4) for value in mean.tolist()),
+        std=tuple(max(round(value, 4), 0.01) for value in std.tolist()),
+    )
+
+
+def _digest(split: Split) -> str:
+    digest = hashlib.sha256(split.pixels.contiguous().numpy().data)
+    digest.update(split.labels.numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _command(chosen: Mapping[str, Any], data_name: str) -> str:
+    """Return the command that makes this model. It names the data, but not where it lies."""
+    words = ["ompcli", "train"]
+    for name, value in sorted((dict(chosen) | {"data": data_name}).items()):
+        if isinstance(value, bool):
+            words += [flag(name)] * value
+        else:
+            words += [flag(name), format_radius(value) if name == "eps" else str(value)]
+    return shlex.join(words)

@@ -1,0 +1,101 @@
+"""The training recipes."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ompcli.archs import find_arch
+from ompcli.options import TrainOptions, given
+
+
+@dataclass(frozen=True)
+class Adversary:
+    """How adversarial training makes its images, in Linf."""
+
+    eps: float
+    noise: float
+    """The random start lies within this of the image."""
+    steps: int
+    step_size: float
+    reach: float
+    """The radius that iterates are projected to."""
+    evaluation_mode: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    epochs: int
+    lr: float
+    batch_size: int
+    padding: float
+    """The crop's padding, as a share of the image's side."""
+    milestones: tuple[float, ...] | None = None
+    """Shares of the run after which the rate falls tenfold. None: it rises, then falls to 0."""
+    warmup: float = 0.15
+    momentum: float = 0.9
+    nesterov: bool = False
+    weight_decay: float = 5e-4
+    label_smoothing: float = 0.0
+    augment: Literal["crop-flip", "crop", "none"] = "crop-flip"
+    adversary: Adversary | None = None
+    clean_share: float = 0.0
+    """The share of the epochs before the adversary starts."""
+    clean_step: bool = False
+    """A step on the clean batch before each adversarial one (Algorithm 1)."""
+    all_paths: bool = True
+    """False: paths that have a tail take turns, one a step, at the plain network's cost."""
+    as_published: bool = False
+    """None of our additions: no mixed precision, validation, normalisation or cap on penalties."""
+
+    def rate(self, epoch: int, share: float) -> float:
+        """Return the learning rate `share` of the way through an epoch, which counts from 0."""
+        if self.milestones is not None:
+            drops = sum(epoch >= max(1, round(at * self.epochs)) for at in self.milestones)
+            return self.lr * 0.1**drops
+        done = (epoch + share) / self.epochs
+        return self.lr * min(done / self.warmup, (1 - done) / (1 - self.warmup))
+
+    def adversary_in(self, epoch: int) -> Adversary | None:
+        return self.adversary if epoch >= int(self.clean_share * self.epochs + 1e-9) else None
+
+
+_PAPER = {
+    "vgg": Recipe(200, 0.05, 512, 1 / 8, (60 / 200, 120 / 200, 160 / 200), clean_share=10 / 200),
+    "resnet": Recipe(350, 0.1, 512, 1 / 8, (150 / 350, 250 / 350), clean_share=10 / 350),
+}
+_FAST = {
+    "vgg": Recipe(25, 0.05, 128, 1 / 8),
+    "resnet": Recipe(44, 0.2, 128, 1 / 8),
+}
+_SHORT_RUN = 24
+"""Up to this many epochs a network underfits, and gains from half the padding."""
+
+
+def make_recipe(options: TrainOptions, eps: float | None, flips: bool) -> Recipe:
+    """Return the named recipe for the architecture, with the user's changes."""
+    paper = options["recipe"] == "paper"
+    recipe = replace(
+        (_PAPER if paper else _FAST)[find_arch(options["arch"]).family],
+        augment=options["augment"] or ("crop-flip" if flips else "crop"),
+        adversary=_adversary(options["adv"], eps, paper),
+        **given({name: dict(options)[name] for name in ("epochs", "lr", "batch_size")}),
+    )
+    if paper:
+        return replace(recipe, clean_step=True, as_published=True)
+    return replace(
+        recipe,
+        nesterov=True,
+        label_smoothing=0.0 if recipe.adversary else 0.1,
+        padding=recipe.padding / 2 if recipe.epochs <= _SHORT_RUN else recipe.padding,
+        all_paths=options["all_paths"],
+    )
+
+
+def _adversary(kind: str | None, eps: float | None, paper: bool) -> Adversary | None:
+    if kind is None:
+        return None
+    if eps is None:
+        eps = 0.013 if paper else 8 / 255
+    if kind == "nfgsm":
+        # No projection: noise and step together cannot pass 3 eps (de Jorge et al., 2022).
+        return Adversary(eps, 2 * eps, 1, eps, 3 * eps, evaluation_mode=paper)
+    return Adversary(eps, eps, 7, 0.01 if paper else eps / 4, eps, evaluation_mode=paper)

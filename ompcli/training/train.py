@@ -1,0 +1,145 @@
+"""ompcli.train."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+
+from ompcli.attacks.protocols import default_pgd
+from ompcli.data.split import draw_across_classes
+from ompcli.defences import build_network, defence_of
+from ompcli.devices import pick_device
+from ompcli.errors import InputError
+from ompcli.evaluation.evaluate import clean_accuracies, evaluate
+from ompcli.files import write_text
+from ompcli.options import TrainOptions
+from ompcli.progress import Note, Progress, silent
+from ompcli.results import TrainResult
+from ompcli.store.card import model_card
+from ompcli.store.folder import save_folder
+from ompcli.store.model import Model
+from ompcli.store.runs import is_finished, remember_run, write_record
+from ompcli.targets.paths import parse_path, select
+from ompcli.training.fit import CHECKPOINT, History, fit
+from ompcli.training.places import check_unused, holding, new_folder, run_to_resume
+from ompcli.training.plan import Plan, canonical, default_name, make_plan
+from ompcli.training.trainer import Trainer, seed_stage
+from ompcli.training.validation import hold_out
+
+RESULT = "result.json"
+
+
+def train(
+    *,
+    out: str | Path | None = None,
+    resume: bool = False,
+    progress: Progress = silent,
+    **options: Unpack[TrainOptions],
+) -> TrainResult:
+    """Train a classifier into a run folder, then measure it on clean and attacked test images.
+
+    Args:
+        out: The run's folder. By default a new one under runs/.
+        resume: Go on from the run's last finished epoch, or start afresh if there is none.
+            Options that are left out are the run's own; others must agree with it.
+        progress: Called with each `Note` and `Advance`.
+        **options: The command's options, as `ompcli.options.TrainOptions` lists them, such as
+            `arch="vgg16"`, `omp="c"`, `adv="nfgsm"`, `data="sample"`, `epochs=10`.
+
+    Raises:
+        InputError: An option or the data cannot be used, or the folder holds another run.
+        OmpError: The loss diverged.
+    """
+    return run_training(Path(out).expanduser() if out else None, resume, progress, options)
+
+
+def run_training(
+    out: Path | None,
+    resume: bool,
+    progress: Progress,
+    options: Mapping[str, Any],
+    *,
+    remember: bool = True,
+    attacked: int = 1000,
+) -> TrainResult:
+    """Train. With `remember` the run becomes the default MODEL. PGD sees `attacked` images."""
+    chosen = canonical(options)
+    device = pick_device(options.get("device") or "auto")
+    earlier = run_to_resume(out, chosen) if resume else None
+    if earlier:
+        out, chosen = earlier[0], earlier[1].options
+    elif out:
+        check_unused(out)
+    plan = make_plan(chosen)
+    if earlier and earlier[1].data_digest != plan.record.data_digest:
+        raise InputError(f"the training data has changed since {out} began: give a new --out")
+
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        seed_stage(plan.options["seed"], 0)
+        net = build_network(plan.config)
+        folder = out or new_folder(default_name(chosen))
+        with holding(folder):
+            if not earlier:
+                check_unused(folder)  # Again: another command may have come first.
+                write_record(folder, plan.record)
+            if remember:
+                remember_run(folder)
+            model = Model(str(folder), plan.config, net)
+            progress(Note(f"Run: {model.describe()}"))
+            if is_finished(folder):
+                progress(Note("It is already finished"))
+                result = TrainResult.model_validate_json((folder / RESULT).read_bytes())
+                return result.model_copy(update={"run": folder})
+            history = _fit(model, plan, folder, device, progress)
+            result = _measure(model, plan, history, device, attacked, progress)
+            write_text(folder / RESULT, result.model_dump_json(indent=2) + "\n")
+            save_folder(folder, plan.config, net, model_card(plan.config, result))
+            (folder / CHECKPOINT).unlink()
+    return result
+
+
+def _fit(
+    model: Model, plan: Plan, folder: Path, device: torch.device, progress: Progress
+) -> History:
+    recipe, seed = plan.recipe, plan.options["seed"]
+    split, validation = (plan.train, None) if recipe.as_published else hold_out(plan.train, seed)
+    trainer = Trainer(model.net, defence_of(plan.config), recipe, split.to(device))
+    progress(
+        Note(
+            f"Training on {len(split):,} {split.name} images, on {device} in "
+            f"{'bfloat16' if trainer.bfloat16 else 'float32'}"
+        )
+    )
+    return fit(trainer, validation, folder, seed, progress)
+
+
+def _measure(
+    model: Model,
+    plan: Plan,
+    history: History,
+    device: torch.device,
+    attacked: int,
+    progress: Progress,
+) -> TrainResult:
+    net, test, adversary = model.net, plan.test, plan.recipe.adversary
+    every_path = select(net, parse_path("all", net), device).whole.target
+    clean = clean_accuracies(every_path, test, progress)
+    # The same images as `attack --limit` takes.
+    seed = plan.options["seed"]
+    some = test[
+        slice(attacked) if plan.config.data else draw_across_classes(test.labels, attacked, seed)
+    ]
+    spec = default_pgd(plan.record.options.get("eps", 8 / 255))
+    (outcome,) = evaluate(model.name, select(net, 0, device), some, [spec], seed, progress=progress)
+    return TrainResult(
+        run=Path(model.name),
+        epochs=plan.recipe.epochs,
+        kept_epoch=history.kept_epoch,
+        adversarial=adversary is not None,
+        n=len(test),
+        clean_accuracy=clean,
+        pgd=outcome.row,
+        measures=defence_of(plan.config).measure(net),
+        seconds=sum(line["seconds"] for line in history.metrics),
+    )

@@ -1,0 +1,39 @@
+"""The images held out of training, which pick the weights to keep."""
+
+import torch
+
+from ompcli.attacks.protocols import default_pgd
+from ompcli.data.split import Split, draw_across_classes
+from ompcli.evaluation.evaluate import clean_accuracies, evaluate
+from ompcli.targets.paths import select
+from ompcli.training.trainer import Trainer
+
+_MOST = 1000
+_MOST_ATTACKED = 500
+_FEWEST = 20
+"""Fewer images would choose an epoch by chance, so the last is kept."""
+
+
+def hold_out(split: Split, seed: int) -> tuple[Split, Split | None]:
+    """Return the images to train on, and a twentieth of the split, at most, to validate on."""
+    count = min(_MOST, len(split) // 20)
+    if count < _FEWEST:
+        return split, None
+    held = draw_across_classes(split.labels, count, seed)
+    kept = torch.ones(len(split), dtype=torch.bool).index_fill_(0, held, False)
+    return split[kept], split[held]
+
+
+def validate(trainer: Trainer, split: Split) -> tuple[float, dict[str, float]]:
+    """Return the score that ranks epochs, and the figures to record, all of path 0."""
+    trainer.recalibrate([0], 512)
+    selection = select(trainer.net, 0, trainer.device)
+    (clean,) = clean_accuracies(selection.whole.target, split)
+    adversary = trainer.recipe.adversary
+    if adversary is None:
+        return clean, {"val_accuracy": clean}
+    part = split[draw_across_classes(split.labels, _MOST_ATTACKED, 0)]
+    (outcome,) = evaluate("", selection, part, [default_pgd(adversary.eps, steps=10)], 0)
+    # Balanced, or a network that always names the largest class could win.
+    score = outcome.row.balanced_robust_accuracy
+    return score, {"val_accuracy": clean, "val_pgd_accuracy": outcome.row.robust_accuracy}
