@@ -1,4 +1,4 @@
-"""The exceptions that ompcli raises on purpose. Each message is one line: the cause and the mend."""
+"""The exceptions that ompcli raises. Each message is one line: the cause and the mend."""
 
 import difflib
 from collections.abc import Iterable

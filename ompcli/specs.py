@@ -48,7 +48,7 @@ class ModelConfig(Spec):
     data: str | None = None
     """The named data set it was trained on. None for a user's own, whose path stays in the run."""
     training: dict[str, JsonValue] = {}
-    """How it was made: a record for people, which no code acts on."""
+    """How it was made. Loading a model never depends on it."""
 
 
 class AttackSpec(Spec):

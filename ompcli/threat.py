@@ -1,4 +1,4 @@
-"""The threat model: a ball around each image, cut to the range 0 to 1. All norm branches are here."""
+"""The threat model: a ball around each image, cut to 0 to 1. All norm branches are here."""
 
 from dataclasses import dataclass
 

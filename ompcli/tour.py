@@ -4,7 +4,7 @@ from ompcli.devices import pick_device
 from ompcli.evaluation.attack import attack
 from ompcli.exporting.export import export
 from ompcli.options import CommonOptions, complete
-from ompcli.progress import Note, Progress, silent
+from ompcli.progress import Advance, Note, Progress, silent
 from ompcli.results import DemoResult
 from ompcli.training.places import new_folder
 from ompcli.training.train import run_training
@@ -22,8 +22,11 @@ def demo(*, device: str = "auto", seed: int = 0, progress: Progress = silent) ->
     options |= {"epochs": 3, "batch_size": 32, "lr": 0.05, "device": device, "seed": seed}
     progress(Note("1. Train"))
     trained = run_training(folder, False, progress, options, remember=False, attacked=100)
-    progress(Note("2. Attack"))
-    attacked = attack(folder, pgd="8/255", limit=100, device=device, seed=seed, progress=progress)
-    progress(Note("3. Export"))
-    exported = export(folder, path=3, out=folder / "path3.onnx", device=device, progress=progress)
+
+    def bar_only(event: Note | Advance) -> None:
+        if isinstance(event, Advance):
+            progress(event)
+
+    attacked = attack(folder, pgd="8/255", limit=200, device=device, seed=seed, progress=bar_only)
+    exported = export(folder, path=3, out=folder / "path3.onnx", device=device, progress=bar_only)
     return DemoResult(train=trained, attack=attacked, export=exported)

@@ -30,6 +30,16 @@ class GlobalPool(nn.Module):
         return functional.adaptive_avg_pool2d(features, 1).flatten(1)
 
 
+class Classifier(nn.Linear):
+    """The last layer. It stays in float32, since bfloat16 would round away a close margin."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(features.device.type):
+            return super().forward(features)
+        with torch.autocast(features.device.type, enabled=False):
+            return super().forward(features.float())
+
+
 class Paths(nn.ModuleList):
     """Alternatives for one layer. `Network` runs the layers after it once for each."""
 

@@ -49,7 +49,7 @@ class Network(nn.Module):
             for norm in self._path_norms:
                 norm.path = path
             logits.append(tail(branch[path](features)))
-        return torch.stack(logits).float()
+        return torch.stack(logits)
 
     def copy_stem(self) -> nn.Sequential:
         return nn.Sequential(*copy.deepcopy(list(self.layers)[: self._cut]))

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ompcli.archs.layers import GlobalPool, Layers
+from ompcli.archs.layers import Classifier, GlobalPool, Layers
 
 
 class PaddedShortcut(nn.Module):
@@ -53,4 +53,4 @@ def resnet(
         for block in range(1, depth + 1):
             layers[f"block{stage}_{block}"] = Block(channels, width, project)
             channels = width
-    return layers | {"pool": GlobalPool(), "linear": nn.Linear(channels, classes)}
+    return layers | {"pool": GlobalPool(), "linear": Classifier(channels, classes)}

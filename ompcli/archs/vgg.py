@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ompcli.archs.layers import GlobalPool, Layers
+from ompcli.archs.layers import Classifier, GlobalPool, Layers
 
 _WIDTHS = (64, 128, 256, 512, 512)
 
@@ -20,4 +20,4 @@ def vgg(depths: tuple[int, ...], channels: int, classes: int) -> Layers:
             channels = width
         # Rounding up lets 28 pixels survive five halvings, and changes nothing at 32.
         layers[f"pool{stage}"] = nn.MaxPool2d(2, ceil_mode=True)
-    return layers | {"pool": GlobalPool(), "linear": nn.Linear(channels, classes)}
+    return layers | {"pool": GlobalPool(), "linear": Classifier(channels, classes)}

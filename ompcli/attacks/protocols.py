@@ -10,9 +10,15 @@ from ompcli.specs import AttackSpec
 DEFAULT_RADIUS = {"linf": "8/255", "l2": "0.5"}
 
 _PGD: dict[str, dict[str, Any]] = {
-    "default": {"loss": "margin", "steps": 20, "step_size": None, "random_start": False, "keep": "worst"},
+    "default": {
+        "loss": "margin",
+        "steps": 20,
+        "step_size": None,
+        "random_start": False,
+        "keep": "worst",
+    },
     "omp": {"loss": "ce", "steps": 7, "step_size": 0.01, "random_start": True, "keep": "last"},
-}  # fmt: skip
+}
 
 
 def plan_attacks(options: AttackOptions) -> list[AttackSpec]:
@@ -29,7 +35,7 @@ def plan_attacks(options: AttackOptions) -> list[AttackSpec]:
         tuning["restarts"] = options["restarts"]
     if tuning and not radii.get("pgd"):
         raise InputError(f"{flag(next(iter(tuning)))} has no effect on FGSM: add --pgd, or drop it")
-    rules = {"norm": norm, "protocol": protocol, "restarts": 1} | _PGD[protocol]
+    rules: dict[str, Any] = {"norm": norm, "protocol": protocol, "restarts": 1} | _PGD[protocol]
     rules |= given({"loss": options["loss"]})
     one_step = {"steps": 1, "random_start": False}
     return [

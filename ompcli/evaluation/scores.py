@@ -10,8 +10,6 @@ from torch import Tensor
 from ompcli.results import Row, Spread, Summary
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
-_UNBALANCED = 1.5
-"""The ratio of the largest class to the smallest, above which plain accuracy can mislead."""
 
 
 def accuracy(scores: Tensor) -> float:
@@ -44,8 +42,17 @@ def figures(clean: Tensor, robust: Tensor, labels: Tensor, classes: int) -> dict
         "balanced_clean_accuracy": balanced_accuracy(clean, labels),
         "balanced_robust_accuracy": balanced_accuracy(robust, labels),
         "majority_share": int(counts.max()) / count,
-        "unbalanced": bool(counts.max() > _UNBALANCED * counts.min()),
+        "unbalanced": _is_unbalanced(counts),
     }
+
+
+def _is_unbalanced(counts: Tensor) -> bool:
+    """Whether class sizes differ by half, and by more than a draw from even classes would."""
+    even, freedom = counts.double().mean(), len(counts) - 1
+    chi_square = ((counts - even).square() / even).sum()
+    return bool(
+        counts.max() > 1.5 * counts.min() and chi_square > freedom + 3 * (2 * freedom) ** 0.5
+    )
 
 
 def spread(values: Sequence[float]) -> Spread:

@@ -86,8 +86,8 @@ def _train(result: TrainResult) -> RenderableType:
     if pgd.unbalanced:
         lines.append(
             f"The classes are unbalanced: the largest holds {pgd.majority_share:.1%}. Balanced "
-            f"accuracy is {pgd.balanced_clean_accuracy:.1%}, and {pgd.balanced_robust_accuracy:.1%} "
-            "under PGD."
+            f"accuracy is {pgd.balanced_clean_accuracy:.1%}, "
+            f"and {pgd.balanced_robust_accuracy:.1%} under PGD."
         )
     if not result.adversarial:
         lines.append("It saw only clean images. For a robust model, train with --adv nfgsm.")
@@ -107,7 +107,8 @@ def _export(result: ExportResult) -> RenderableType:
         lines.append("The model's data could not be had, so accuracy was not measured")
     else:
         lines.append(
-            f"Clean accuracy: {result.clean_accuracy:.2%} (torch: {result.torch_clean_accuracy:.2%})"
+            f"Clean accuracy: {result.clean_accuracy:.2%} "
+            f"(torch: {result.torch_clean_accuracy:.2%})"
         )
     return Group(*map(Text, lines))
 
@@ -115,4 +116,6 @@ def _export(result: ExportResult) -> RenderableType:
 @render.register
 def _demo(result: DemoResult) -> RenderableType:
     after = Text("Next, on CIFAR-10: ompcli train --arch resnet20 --omp c --adv nfgsm")
-    return Group(render(result.export), render(result.attack), "", after)
+    return Group(
+        "\n2. Attack", render(result.attack), "\n3. Export", render(result.export), "", after
+    )

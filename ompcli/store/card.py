@@ -13,6 +13,7 @@ def model_card(config: ModelConfig, result: TrainResult) -> str:
     pgd = result.pgd
     shape = " x ".join(map(str, config.preprocessing.shape))
     several = len(result.clean_accuracy) > 1
+    clean = statistics.fmean(result.clean_accuracy)
     low, high = pgd.interval
     training = "with adversarial training" if result.adversarial else "on clean images only"
     return f"""---
@@ -31,7 +32,7 @@ It takes {shape} images in 0 to 1; `config.json` lists the classes.
 
 | Test images | Number | Accuracy |
 |---|---|---|
-| Clean{", mean over paths" * several} | {result.n:,} | {statistics.fmean(result.clean_accuracy):.2%} |
+| Clean{", mean over paths" * several} | {result.n:,} | {clean:.2%} |
 | PGD-{pgd.steps}, Linf {format_radius(pgd.eps)}{", path 0" * several} | {pgd.n:,} | \
 {pgd.robust_accuracy:.2%} (95% interval {low:.1%} to {high:.1%}) |
 

@@ -34,7 +34,7 @@ class Target:
             return torch.cat([self.search(batch, bfloat16=False) for batch in batches], 1)
 
     def right(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Return [members, batch]: whether each answer is right. One that is not finite never is."""
+        """Return [members, batch]: whether each answer is right. A NaN never is."""
         return (logits.argmax(-1) == labels) & logits.isfinite().all(-1)
 
     def settled(self, logits: Tensor, labels: Tensor) -> Tensor:

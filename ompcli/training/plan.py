@@ -63,7 +63,7 @@ def settled(chosen: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in (options | filled).items() if name != "device"}
 
 
-def make_plan(chosen: Mapping[str, Any]) -> Plan:
+def make_plan(chosen: dict[str, Any]) -> Plan:
     """Load the data and describe the model, for options that `canonical` gave."""
     for name, others in _NEEDS.items():
         if chosen.get(name, False) is not False and not chosen.keys() & others:
@@ -78,14 +78,18 @@ def make_plan(chosen: Mapping[str, Any]) -> Plan:
     )
     if len(train.classes) < 2:
         raise InputError(f"{train.name} has one class: a classifier needs at least two")
+    names: dict[str, Any] = {"data": train.name}  # A model is shared, so it holds no path.
     config = ModelConfig(
         arch=options["arch"],
         classes=train.classes,
         preprocessing=_preprocessing(train, normalise=not recipe.as_published),
         defences=_defences(options, recipe),
         data=data if is_named(data) else None,
-        training={"command": _command(chosen, train.name), "images": len(train)}
-        | {name: values[name] for name in ("recipe", "epochs", "adv", "eps", "seed")},
+        training={
+            "command": _command(chosen | names),
+            "images": len(train),
+            "options": values | names,
+        },
     )
     record = RunRecord(
         options=dict(chosen),
@@ -156,10 +160,9 @@ def _digest(split: Split) -> str:
     return digest.hexdigest()
 
 
-def _command(chosen: Mapping[str, Any], data_name: str) -> str:
-    """Return the command that makes this model. It names the data, but not where it lies."""
+def _command(chosen: Mapping[str, Any]) -> str:
     words = ["ompcli", "train"]
-    for name, value in sorted((dict(chosen) | {"data": data_name}).items()):
+    for name, value in sorted(chosen.items()):
         if isinstance(value, bool):
             words += [flag(name)] * value
         else:
