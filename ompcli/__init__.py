@@ -10,19 +10,39 @@ from ompcli.errors import InputError, OmpError
 
 if TYPE_CHECKING:
     from ompcli.evaluation.attack import attack
+    from ompcli.evaluation.compare import compare
+    from ompcli.evaluation.transfer import transfer
     from ompcli.exporting.export import export
+    from ompcli.studies.bound import study_bound
+    from ompcli.studies.noise import study_noise
     from ompcli.targets.paths import load
     from ompcli.tour import demo
     from ompcli.training.train import train
 
-__all__ = ["InputError", "OmpError", "attack", "demo", "export", "load", "train"]
+__all__ = [
+    "InputError",
+    "OmpError",
+    "attack",
+    "compare",
+    "demo",
+    "export",
+    "load",
+    "study_bound",
+    "study_noise",
+    "train",
+    "transfer",
+]
 
 _HOMES = {
     "attack": "evaluation.attack",
+    "compare": "evaluation.compare",
     "demo": "tour",
     "export": "exporting.export",
     "load": "targets.paths",
+    "study_bound": "studies.bound",
+    "study_noise": "studies.noise",
     "train": "training.train",
+    "transfer": "evaluation.transfer",
 }
 
 

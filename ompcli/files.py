@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
+
 from ompcli.errors import InputError
 
 
@@ -28,13 +30,20 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", newline="\n")
 
 
-def output_path(name: str | Path, suffix: str) -> Path:
-    """Check, before any work is done, that a file of this kind can be written here."""
+def cache_folder() -> Path:
+    return Path(
+        os.environ.get("OMPCLI_CACHE") or platformdirs.user_cache_dir("ompcli")
+    ).expanduser()
+
+
+def output_path(name: str | Path, suffix: str, *others: str) -> Path:
+    """Check, before any work is done, that a file of one of these kinds can be written here."""
     path = Path(name).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder: name a file, such as {path / ('out' + suffix)}")
-    if path.suffix.lower() != suffix:
-        raise InputError(f"{path} must end in {suffix}: did you mean {path.with_suffix(suffix)}?")
+    if path.suffix.lower() not in (suffix, *others):
+        kinds = " or ".join((suffix, *others))
+        raise InputError(f"{path} must end in {kinds}: did you mean {path.with_suffix(suffix)}?")
     check_writable(path.parent)
     return path
 

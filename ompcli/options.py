@@ -1,6 +1,7 @@
 """The keyword options of the public functions: their types, limits and defaults, stated once."""
 
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 
@@ -8,8 +9,8 @@ from pydantic import Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from ompcli.errors import InputError, unknown
-from ompcli.radius import Radii
-from ompcli.specs import Loss, Norm, Side
+from ompcli.radius import Radii, format_radius
+from ompcli.specs import DRAWS, Loss, Norm, Side
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -40,6 +41,12 @@ class TrainOptions(CommonOptions, total=False):
     """The weight of the orthogonality penalty."""
     all_paths: Annotated[bool, Field(default=False)]
     """Train every path at every step, where the fast recipe would take them in turn."""
+    wca: Annotated[Literal["aniso", "iso"] | None, Unset]
+    wca_loss: Annotated[Literal["slides", "code", "centred"], Field(default="slides")]
+    wca_features: Annotated[Count | None, Field(default=None, le=4096)]
+    """The bottleneck's width: by default 32, or 256 for more than 10 classes."""
+    init: Annotated[str | Path | None, Unset]
+    """A trained model to start from. Its architecture and data become the defaults."""
     adv: Annotated[Literal["pgd", "nfgsm"] | None, Unset]
     eps: Annotated[str | float | None, Unset]
     """The Linf radius of adversarial training."""
@@ -57,11 +64,13 @@ class AttackOptions(CommonOptions, total=False):
     norm: Annotated[Norm, Field(default="linf")]
     path: Annotated[int | str, Field(default="each")]
     """A path's number, or each, all, random or ensemble."""
-    protocol: Annotated[Literal["default", "paper", "omp"], Field(default="default")]
+    protocol: Annotated[Literal["default", "paper", "omp", "wca"], Field(default="default")]
     steps: Annotated[Count | None, Unset]
     step_size: Annotated[str | float | None, Unset]
     restarts: Annotated[Count, Field(default=1)]
     loss: Annotated[Loss | None, Unset]
+    draws: Annotated[Count, Field(default=DRAWS, le=10_000)]
+    """Draws of a random model's noise per image: to score it, and in WCA's protocol to attack."""
     split: Annotated[Literal["test", "train"], Field(default="test")]
 
 
@@ -76,6 +85,19 @@ def given(options: Mapping[str, Any]) -> dict[str, Any]:
 def flag(name: str) -> str:
     """Return an option's spelling on the command line."""
     return "--" + name.rstrip("_").replace("_", "-")
+
+
+def command_line(command: str, arguments: Sequence[str], options: Mapping[str, Any]) -> str:
+    """Return the shell command that does what a call with these options does."""
+    words = ["ompcli", command, *arguments]
+    for name, value in sorted(given(options).items()):
+        if isinstance(value, bool):
+            words += [flag(name)] * value
+            continue
+        for item in value if isinstance(value, list | tuple) else [value]:
+            is_radius = name in ("eps", "fgsm", "pgd", "step_size") and isinstance(item, float)
+            words += [flag(name), format_radius(item) if is_radius else str(item)]
+    return shlex.join(words)
 
 
 def complete(kind: type[Options], options: Mapping[str, Any]) -> Options:

@@ -1,6 +1,7 @@
 """What the public functions return. `--json` prints these, field for field."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -14,7 +15,12 @@ class Row(AttackSpec):
     path: int | str | None
     """A number, "random", "ensemble", or None for a model without paths."""
     mode: str
-    """What the attack aimed at: "single" for this row's own classifier, "all" for every path."""
+    """What the attack aimed at: "single" for the row's classifier, "all" paths, or "transfer"."""
+    source: str | None = None
+    """In a transfer, the model that the images were made on."""
+    source_path: int | str | None = None
+    noisy: bool
+    """Whether accuracies are expectations over the model's noise."""
     data: str
     split: str
     n: int
@@ -33,6 +39,8 @@ class Row(AttackSpec):
     zero_gradients: int
     """Images on which the attack's first gradient was zero or not finite."""
     seconds: float
+    kept: bool = False
+    """Whether `compare` took the row from its kept results."""
 
 
 def path_suffix(path: int | str | None) -> str:
@@ -55,7 +63,9 @@ class Summary(BaseModel):
 
     model: str
     attack: str
+    protocol: str
     eps: float
+    source_path: int | str | None
     paths: int
     clean_accuracy: Spread
     robust_accuracy: Spread
@@ -66,6 +76,39 @@ class AttackResult(BaseModel):
     summary: list[Summary] = []
     files: list[Path] = []
     """The files that were written."""
+
+
+class TransferResult(AttackResult):
+    """Its rows are the targets'."""
+
+
+class Difference(BaseModel):
+    """An entry's robust accuracy less the first entry's, on the same images."""
+
+    mean: float
+    interval: tuple[float, float]
+    test: str
+    p_value: float
+    """Two-sided, with Holm's correction for the entries under one attack."""
+    significant: bool = False
+
+
+class Entry(BaseModel):
+    """A model, or runs that differ only in seed, under one attack: means over paths and runs."""
+
+    name: str
+    models: list[str]
+    attack: AttackSpec
+    clean_accuracy: float
+    robust_accuracy: float
+    balanced_robust_accuracy: float
+    interval: tuple[float, float]
+    over_seeds: Spread | None
+    difference: Difference | None
+
+
+class CompareResult(AttackResult):
+    entries: list[Entry]
 
 
 class TrainResult(BaseModel):
@@ -89,6 +132,8 @@ class ExportResult(BaseModel):
     file: Path
     model: str
     path: int | str | None
+    graph: Literal["deterministic", "noise-free", "noise-input"]
+    """For a random model: whether the noise is left out, or drawn by the caller."""
     bytes: int
     provider: str
     """The onnxruntime provider that really ran the check."""
@@ -99,6 +144,32 @@ class ExportResult(BaseModel):
     """The largest gap between the file's logits and torch's, over the largest logit."""
     clean_accuracy: float | None
     torch_clean_accuracy: float | None
+
+
+class BoundPoint(BaseModel):
+    eps: float
+    gap: float
+    """Clean accuracy less accuracy under attack."""
+    bound: float
+
+
+class BoundStudy(BaseModel):
+    model: str
+    n: int
+    points: list[BoundPoint]
+    file: Path
+
+
+class NoisePanel(BaseModel):
+    model: str
+    clean_accuracy: float
+    alignment: float
+    """The mean over classes of w^T Sigma w / (|w|^2 trace Sigma). 0.5 is no alignment."""
+
+
+class NoiseStudy(BaseModel):
+    panels: list[NoisePanel]
+    file: Path
 
 
 class DemoResult(BaseModel):

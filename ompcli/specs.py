@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 FORMAT_VERSION = 1
 SMALLEST_IMAGE = 28
+DRAWS = 50
 
 Norm = Literal["linf", "l2"]
 Loss = Literal["margin", "ce"]
@@ -68,3 +69,7 @@ class AttackSpec(Spec):
     """Whether the first run starts at a random point. Restarts always do."""
     keep: Literal["worst", "last"]
     """The iterate that is scored. The worst may be the clean image itself."""
+    gradient_draws: int
+    """Draws of a random model's noise behind each gradient. 0: its noise-free logits."""
+    draws: int
+    """Fresh draws that a random model is scored on."""

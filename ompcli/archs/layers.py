@@ -44,6 +44,27 @@ class Paths(nn.ModuleList):
     """Alternatives for one layer. `Network` runs the layers after it once for each."""
 
 
+def alternatives(layer: nn.Module) -> list[nn.Module]:
+    """Return a layer's paths. An ordinary layer is its own only one."""
+    return list(layer) if isinstance(layer, Paths) else [layer]
+
+
+class Noise(nn.Module):
+    """Gaussian noise on the classifier's input, drawn for each image.
+
+    It is added in training only. An evaluation draws it in logit space, at no cost in passes.
+    """
+
+    def factor(self) -> Tensor:
+        """Return F [features, features], such that the covariance is F F^T."""
+        raise NotImplementedError
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not self.training:
+            return features
+        return features + torch.randn_like(features, dtype=torch.float32) @ self.factor().T
+
+
 class PathNorm(nn.BatchNorm2d):
     """BatchNorm with one scale and shift, and a row of running statistics for each path."""
 

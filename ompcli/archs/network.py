@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from ompcli.archs.layers import Layers, PathNorm, Paths
+from ompcli.archs.layers import Layers, Noise, PathNorm, Paths, alternatives
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
@@ -29,8 +29,7 @@ class Network(nn.Module):
 
     @property
     def branch(self) -> list[nn.Module]:
-        layer = self.layers[self._cut]
-        return list(layer) if isinstance(layer, Paths) else [layer]
+        return alternatives(self.layers[self._cut])
 
     @property
     def paths(self) -> int:
@@ -40,6 +39,19 @@ class Network(nn.Module):
     def has_tail(self) -> bool:
         """Whether layers follow the branch. If none do, all paths cost about as much as one."""
         return self._cut < len(self.layers) - 1
+
+    @property
+    def noise(self) -> Noise | None:
+        return next((layer for layer in self.layers if isinstance(layer, Noise)), None)
+
+    def logit_noise(self) -> Tensor | None:
+        """Return A [paths, classes, features]: the noise adds A z to the logits, z ~ N(0, I)."""
+        if self.noise is None:
+            return None
+        weights = torch.stack(
+            [last.get_parameter("weight") for last in alternatives(self.layers[-1])]
+        )
+        return (weights @ self.noise.factor()).expand(self.paths, -1, -1)
 
     def forward(self, images: Tensor, paths: Sequence[int] | None = None) -> Tensor:
         features = self.layers[: self._cut](images.to(memory_format=torch.channels_last))

@@ -20,8 +20,8 @@ class Reading(NamedTuple):
     """True where nothing is left to gain: the image is dropped, at this iterate."""
 
 
-Objective = Callable[[Tensor, Tensor], Reading]
-"""Takes a batch of points, and the rows of the clean images that they belong to."""
+Objective = Callable[[Tensor, Tensor, int], Reading]
+"""Takes a batch of points, the rows of the clean images that they belong to, and the step."""
 
 
 class Ascent(NamedTuple):
@@ -56,7 +56,7 @@ def ascend(
         for rows in active.split(batch_size or count):
             batch = points[rows].requires_grad_(size is not None)
             with torch.enable_grad():
-                loss, harm, settled = objective(batch, rows)
+                loss, harm, settled = objective(batch, rows, step)
                 if size is not None:
                     (gradient,) = torch.autograd.grad(loss.sum(), batch)
             batch = batch.detach()

@@ -25,15 +25,20 @@ def pgd(
     # One step has no iterates to choose from: the judge weighs it against the clean image.
     keep_worst = spec.keep == "worst" and spec.steps > 1
     bfloat16 = (
-        keep_worst
+        spec.steps > 1
         and spec.protocol == "default"
         and threat.per_pixel(clean) >= _BFLOAT16_FROM
         and has_bfloat16(target.device)
     )
 
-    def objective(points: Tensor, rows: Tensor) -> Reading:
+    def objective(points: Tensor, rows: Tensor, step: int) -> Reading:
         logits, wanted = target.search(points, bfloat16), labels[rows]
         if not keep_worst:
+            if spec.gradient_draws:
+                stage = f"gradient {restart} {step}"
+                logits = target.sample(logits, draws[rows], stage, spec.gradient_draws).flatten(
+                    0, 1
+                )
             return Reading(loss(logits, wanted))
         settled = target.settled(logits.detach(), wanted)
         if bfloat16 and settled.any():

@@ -7,41 +7,39 @@ from ompcli.options import AttackOptions, complete, flag, given
 from ompcli.radius import parse_radii
 from ompcli.specs import AttackSpec
 
-DEFAULT_RADIUS = {"linf": "8/255", "l2": "0.5"}
-
-_PGD: dict[str, dict[str, Any]] = {
-    "default": {
-        "loss": "margin",
-        "steps": 20,
-        "step_size": None,
-        "random_start": False,
-        "keep": "worst",
-    },
-    "omp": {"loss": "ce", "steps": 7, "step_size": 0.01, "random_start": True, "keep": "last"},
-}
+_USUAL_RADIUS = {"linf": "8/255", "l2": "0.5"}
 
 
-def plan_attacks(options: AttackOptions) -> list[AttackSpec]:
-    """Return an attack per kind and radius. With none named, PGD at the norm's usual radius."""
+def plan_attacks(options: AttackOptions, paper: str = "omp") -> list[AttackSpec]:
+    """Return an attack per kind and radius. With none named, PGD at the norm's usual radius.
+
+    `paper` is the protocol that "paper" stands for.
+    """
     norm = options["norm"]
-    protocol = "omp" if options["protocol"] == "paper" else options["protocol"]
+    protocol = paper if options["protocol"] == "paper" else options["protocol"]
     if protocol != "default" and norm != "linf":
         raise InputError("the papers attack in Linf only: drop --protocol, or --norm l2")
-    radii = {name: parse_radii(value, norm) for name, value in _named(options).items()}
-    if not any(radii.values()):
-        radii = {"pgd": parse_radii(DEFAULT_RADIUS[norm], norm)}
-    tuning = given({"steps": options["steps"], "step_size": _step_size(options)})
-    if options["restarts"] > 1:
-        tuning["restarts"] = options["restarts"]
-    if tuning and not radii.get("pgd"):
+    fgsm, pgd = (
+        [] if r is None else parse_radii(r, norm) for r in (options["fgsm"], options["pgd"])
+    )
+    if not fgsm and not pgd:
+        pgd = parse_radii(_USUAL_RADIUS[norm], norm)
+    restarts = options["restarts"] if options["restarts"] > 1 else None
+    tuning = given(
+        {"steps": options["steps"], "step_size": _step_size(options), "restarts": restarts}
+    )
+    if tuning and not pgd:
         raise InputError(f"{flag(next(iter(tuning)))} has no effect on FGSM: add --pgd, or drop it")
-    rules: dict[str, Any] = {"norm": norm, "protocol": protocol, "restarts": 1} | _PGD[protocol]
-    rules |= given({"loss": options["loss"]})
-    one_step = {"steps": 1, "random_start": False}
+
+    def spec(attack: str, eps: float, changes: dict[str, Any]) -> AttackSpec:
+        common = {"attack": attack, "norm": norm, "eps": eps, "protocol": protocol, "restarts": 1}
+        rules = _rules(protocol, eps, options["draws"]) | given({"loss": options["loss"]})
+        return AttackSpec.model_validate(common | {"draws": options["draws"]} | rules | changes)
+
     return [
-        AttackSpec(attack="fgsm", eps=eps, **rules | one_step | {"step_size": eps})
-        for eps in radii.get("fgsm", [])
-    ] + [AttackSpec(attack="pgd", eps=eps, **rules | tuning) for eps in radii.get("pgd", [])]
+        *(spec("fgsm", eps, {"steps": 1, "step_size": eps, "random_start": False}) for eps in fgsm),
+        *(spec("pgd", eps, tuning) for eps in pgd),
+    ]
 
 
 def default_pgd(eps: float, steps: int | None = None) -> AttackSpec:
@@ -49,8 +47,14 @@ def default_pgd(eps: float, steps: int | None = None) -> AttackSpec:
     return plan_attacks(complete(AttackOptions, {"pgd": float(eps), "steps": steps}))[0]
 
 
-def _named(options: AttackOptions) -> dict[str, Any]:
-    return given({"fgsm": options["fgsm"], "pgd": options["pgd"]})
+def _rules(protocol: str, eps: float, draws: int) -> dict[str, Any]:
+    ours = {"loss": "margin", "random_start": False, "keep": "worst"}
+    theirs = {"loss": "ce", "random_start": True, "keep": "last"}
+    return {
+        "default": ours | {"steps": 20, "step_size": None, "gradient_draws": 0},
+        "omp": theirs | {"steps": 7, "step_size": 0.01, "gradient_draws": 1},
+        "wca": theirs | {"steps": 10, "step_size": eps / 10, "gradient_draws": draws},
+    }[protocol]
 
 
 def _step_size(options: AttackOptions) -> float | None:

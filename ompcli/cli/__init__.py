@@ -10,12 +10,20 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from ompcli.cli import attack, demo, export, train
+from ompcli.cli import attack, compare, demo, export, study, train, transfer
 from ompcli.errors import InputError, OmpError, first_line
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (demo.demo, train.train, attack.attack, export.export):
+for command in (
+    demo.demo,
+    train.train,
+    attack.attack,
+    transfer.transfer,
+    compare.compare,
+    export.export,
+):
     app.command()(command)
+app.add_typer(study.app, name="study")
 
 
 def _show_version(wanted: bool) -> None:

@@ -6,7 +6,7 @@ from ompcli.cli.output import run
 
 def demo(
     context: typer.Context,
-    device: flags.Device = "auto",
+    device: flags.Device = None,
     seed: flags.Seed = None,
     json: flags.Json = False,
 ) -> None:

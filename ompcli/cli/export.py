@@ -16,11 +16,14 @@ def export(
     out: Annotated[
         str | None, option("Default: named after the model, in this folder.", metavar="FILE.onnx")
     ] = None,
+    noise: Annotated[
+        bool, option("A WCA graph that takes its normal draw as a second input.", "--noise")
+    ] = False,
     json: flags.Json = False,
     data: flags.Data = None,
     limit: flags.Limit = None,
     batch_size: flags.BatchSize = None,
-    device: flags.Device = "auto",
+    device: flags.Device = None,
     seed: flags.Seed = None,
 ) -> None:
     """Write one path as an ONNX file, checked against torch."""

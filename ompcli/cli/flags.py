@@ -1,5 +1,8 @@
 """The flags that commands share. Their values are checked, and defaulted, by the library."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -24,29 +27,58 @@ TrainData = Annotated[str | None, option(f"{_SETS} Default: cifar10.", metavar="
 Data = Annotated[str | None, option(f"{_SETS} Default: the model's.", metavar="SET", panel=DATA)]
 Limit = Annotated[int | None, option("Use only this many images.", metavar="N", panel=DATA)]
 BatchSize = Annotated[int | None, option("Images in a batch.", metavar="N", panel=DATA)]
-Device = Annotated[str, option("auto (default), cpu or cuda:N.", metavar="NAME", panel=DATA)]
+Device = Annotated[str | None, option("auto (default), cpu or cuda:N.", metavar="NAME", panel=DATA)]
 Seed = Annotated[int | None, option("Default: 0.", metavar="N", panel=DATA)]
 Json = Annotated[bool, option("Print one JSON document, and nothing else.", "--json")]
 
 _RADII = "8/255, 0.031, a list (2,4,8/255) or a range (1..12/255)"
-Pgd = Annotated[
-    list[str] | None,
-    option(f"PGD at {_RADII}. Default, if no attack is named: 8/255.", metavar="EPS"),
-]
-Fgsm = Annotated[list[str] | None, option("FGSM at these radii.", metavar="EPS")]
-Norm = Annotated[str | None, option("linf (default) or l2.", metavar="NAME")]
-PathMode = Annotated[
-    str | None,
-    option("A number from 0, each (default), all, random or ensemble.", "--path", metavar="WHICH"),
-]
-Protocol = Annotated[
-    str | None, option("paper or omp: the paper's own, weaker attack.", metavar="NAME")
-]
-Steps = Annotated[int | None, option("PGD's steps. Default: 20.", metavar="N", panel=_TUNING)]
-StepSize = Annotated[
-    str | None,
-    option("A fixed step. Default: it falls along a cosine.", metavar="EPS", panel=_TUNING),
-]
-Restarts = Annotated[int | None, option("PGD's runs. Default: 1.", metavar="N", panel=_TUNING)]
-Loss = Annotated[str | None, option("margin (default) or ce.", metavar="NAME", panel=_TUNING)]
-SplitName = Annotated[str | None, option("test (default) or train.", metavar="PART", panel=DATA)]
+_PATHS = "A number from 0, each (default), all, random or ensemble."
+_ATTACK_FLAGS = {
+    "pgd": Annotated[
+        list[str] | None, option(f"PGD at {_RADII}. Default, with no attack: 8/255.", metavar="EPS")
+    ],
+    "fgsm": Annotated[list[str] | None, option("FGSM at these radii.", metavar="EPS")],
+    "norm": Annotated[str | None, option("linf (default) or l2.", metavar="NAME")],
+    "path": Annotated[str | None, option(_PATHS, metavar="WHICH")],
+    "protocol": Annotated[
+        str | None, option("paper, omp or wca: a paper's own, weaker attack.", metavar="NAME")
+    ],
+    "report": Annotated[str | None, option("Write a self-contained page.", metavar="FILE.html")],
+    "plot": Annotated[str | None, option("Write the plot: .png, .svg or .pdf.", metavar="FILE")],
+    "data": Data,
+    "split": Annotated[str | None, option("test (default) or train.", metavar="PART", panel=DATA)],
+    "limit": Limit,
+    "batch_size": BatchSize,
+    "device": Device,
+    "seed": Seed,
+    "steps": Annotated[int | None, option("PGD's steps. Default: 20.", metavar="N", panel=_TUNING)],
+    "step_size": Annotated[
+        str | None, option("A fixed step. Default: a falling one.", metavar="EPS", panel=_TUNING)
+    ],
+    "restarts": Annotated[
+        int | None, option("PGD's runs. Default: 1.", metavar="N", panel=_TUNING)
+    ],
+    "loss": Annotated[str | None, option("margin (default) or ce.", metavar="NAME", panel=_TUNING)],
+    "draws": Annotated[
+        int | None, option("Of a random model's noise. Default: 50.", metavar="N", panel=_TUNING)
+    ],
+}
+
+
+def with_attack_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the attack flags and --json. It finds their values in its context."""
+    own = inspect.signature(command).parameters
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    shared = [
+        inspect.Parameter(n, keyword, default=None, annotation=a) for n, a in _ATTACK_FLAGS.items()
+    ]
+    shared.append(inspect.Parameter("json", keyword, default=False, annotation=Json))
+    parameters = [*shared, *(parameter.replace(kind=keyword) for parameter in own.values())]
+
+    @functools.wraps(command)
+    def extended(**values: Any) -> None:
+        command(**{name: values[name] for name in own})
+
+    extended.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    extended.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return extended

@@ -6,18 +6,33 @@ from contextlib import redirect_stdout
 from typing import Any
 
 import ompcli
+from ompcli.errors import InputError, unknown
 from ompcli.progress import Advance, Note
 
 
-def run(function: str, flags: Mapping[str, Any]) -> None:
-    """Call `ompcli.<function>` with the flags that were set, and show what it returns."""
+def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
+    """Call `ompcli.<function>` with the flags that were set, and show what it returns.
+
+    `positional` names the flags that it takes by position.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
+    from ompcli.report.formats import FORMATS
     from ompcli.report.terminal import render
 
     options = {name: value for name, value in flags.items() if _is_set(value)}
+    values = [options.pop(name, ()) for name in positional]
+    arguments = [
+        item for value in values for item in ([value] if isinstance(value, str) else value)
+    ]
     as_json = options.pop("json", False)
+    form = options.pop("format", "table")
+    if form != "table" and form not in FORMATS:
+        raise unknown("--format", form, ["table", *FORMATS])
+    if form != "table" and as_json:
+        raise InputError("--json and --format both say what to print: give one of them")
+    for_people = form == "table" and not as_json
     out, err = (
         Console(file=file, markup=False, highlight=False, emoji=False)
         for file in (sys.stdout, sys.stderr)
@@ -38,7 +53,7 @@ def run(function: str, flags: Mapping[str, Any]) -> None:
     def show(event: Note | Advance) -> None:
         if isinstance(event, Note):
             hide_bar()
-            (err if as_json else out).print(event.text, soft_wrap=True)
+            (out if for_people else err).print(event.text, soft_wrap=True)
         elif err.is_interactive:
             if [task.description for task in bar.tasks] != [event.task]:
                 for task in bar.task_ids:
@@ -49,14 +64,16 @@ def run(function: str, flags: Mapping[str, Any]) -> None:
 
     try:
         with redirect_stdout(sys.stderr):  # Whatever a library prints is no part of the result.
-            result = getattr(ompcli, function)(progress=show, **options)
+            result = getattr(ompcli, function)(*arguments, progress=show, **options)
     finally:
         hide_bar()
     if as_json:
         out.file.write(result.model_dump_json(indent=2, ensure_ascii=True) + "\n")
+    elif form in FORMATS:
+        out.file.write(FORMATS[form](result))
     else:
         out.print(render(result))
 
 
 def _is_set(value: object) -> bool:
-    return value is not None and value is not False and value != ()
+    return value is not None and value is not False and value not in ((), [])

@@ -7,6 +7,7 @@ from ompcli.cli.flags import option
 from ompcli.cli.output import run
 
 _OMP = "The OMP block"
+_WCA = "WCA"
 _RECIPE = "Changing the recipe"
 
 
@@ -20,6 +21,9 @@ def train(
     ] = None,
     omp: Annotated[
         str | None, option("An OMP block at the first, middle or last layer.", metavar="a|b|c")
+    ] = None,
+    wca: Annotated[
+        str | None, option("Learned noise, aligned with the classifier.", metavar="aniso|iso")
     ] = None,
     adv: Annotated[
         str | None, option("Train adversarially: nfgsm (one step) or pgd (seven).", metavar="NAME")
@@ -47,6 +51,21 @@ def train(
     all_paths: Annotated[
         bool, option("Train every path at every step, not in turn.", "--all-paths", panel=_OMP)
     ] = False,
+    wca_loss: Annotated[
+        str | None,
+        option(
+            "slides (default), or code: as the authors' code has it.", metavar="NAME", panel=_WCA
+        ),
+    ] = None,
+    wca_features: Annotated[
+        int | None,
+        option(
+            "The bottleneck's width. Default: 32, or 256 past 10 classes.", metavar="N", panel=_WCA
+        ),
+    ] = None,
+    init: Annotated[
+        str | None, option("Start from this trained model.", metavar="MODEL", panel=_RECIPE)
+    ] = None,
     eps: Annotated[
         str | None,
         option(
@@ -67,7 +86,7 @@ def train(
     ] = None,
     limit: flags.Limit = None,
     batch_size: flags.BatchSize = None,
-    device: flags.Device = "auto",
+    device: flags.Device = None,
     seed: flags.Seed = None,
 ) -> None:
     """Train a classifier, then measure it on clean and attacked images."""

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 from torch import Tensor
 
 from ompcli.data.arrays import read_npz, to_labels, to_pixels
 from ompcli.data.split import numbered_classes
 from ompcli.errors import DataUnavailableError, first_line
+from ompcli.files import cache_folder
 
 CIFAR10_CLASSES = (
     "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck",
@@ -50,7 +50,7 @@ def read_named(name: str, part: str) -> tuple[Tensor, Tensor, tuple[str, ...]]:
         return pixels, labels, _CLOTHES
     from torchvision import datasets  # Takes two seconds, which other data need not pay.
 
-    root = Path(os.environ.get("OMPCLI_DATA") or platformdirs.user_cache_dir("ompcli")).expanduser()
+    root = Path(os.environ.get("OMPCLI_DATA") or cache_folder()).expanduser()
     which = {"split": part} if name == "svhn" else {"train": part == "train"}
     try:
         dataset = getattr(datasets, entry.loader)(root, download=True, **which)

@@ -1,5 +1,6 @@
 """Labelled images in memory, and the ways to take a part of them."""
 
+import hashlib
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,6 +37,13 @@ class Split:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.pixels.shape[1:])
+
+    def digest(self) -> str:
+        """Return a hash of the images, their labels and their places."""
+        digest = hashlib.sha256(str(self.pixels.shape).encode())
+        for name in _TENSORS:
+            digest.update(getattr(self, name).cpu().contiguous().numpy().data)
+        return digest.hexdigest()
 
     def images(self) -> Tensor:
         """Return the pixels as float32 in 0 to 1."""

@@ -4,10 +4,11 @@ from ompcli.archs import build_layers
 from ompcli.archs.network import Network
 from ompcli.defences.base import Combined, Defence
 from ompcli.defences.omp import Omp
+from ompcli.defences.wca import Wca
 from ompcli.errors import unknown
 from ompcli.specs import ModelConfig
 
-DEFENCES: dict[str, type[Defence]] = {"omp": Omp}
+DEFENCES: dict[str, type[Defence]] = {"wca": Wca, "omp": Omp}
 """In the order in which they change a network."""
 
 

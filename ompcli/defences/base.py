@@ -47,6 +47,11 @@ class Defence(Spec):
     """Its fields are the options that config.json stores. The base class is a plain network."""
 
     @property
+    def protocol(self) -> str | None:
+        """The attack that `--protocol paper` means for it, if its paper has its own."""
+        return None
+
+    @property
     def label(self) -> str:
         """A few words for a table."""
         return "plain"
@@ -73,6 +78,10 @@ class Combined(Defence):
     """Several defences on one network."""
 
     parts: tuple[Defence, ...]
+
+    @property
+    def protocol(self) -> str | None:
+        return next((part.protocol for part in self.parts if part.protocol), None)
 
     @property
     def label(self) -> str:

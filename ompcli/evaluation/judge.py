@@ -29,10 +29,12 @@ class Verdict:
     blind: Tensor
 
 
-def pools(target: Target, split: Split) -> Iterator[Split]:
-    """Yield the split in pieces, on the target's device."""
-    for pool in split.chunks(_POOL_BATCHES * target.batch_for(split.pixels)):
-        yield pool.to(target.device)
+def pools(target: Target, split: Split) -> Iterator[tuple[slice, Split]]:
+    """Yield the split in pieces on the target's device, each with its rows."""
+    size = _POOL_BATCHES * target.batch_for(split.pixels)
+    for start in range(0, len(split), size):
+        rows = slice(start, start + size)
+        yield rows, split[rows].to(target.device)
 
 
 def check_candidates(candidates: Tensor, clean: Tensor, threat: Threat) -> None:
@@ -54,9 +56,10 @@ def judge_attack(
     images, logits = clean.clone(), clean_logits.clone()
     blind = torch.zeros_like(labels, dtype=torch.bool)
     for restart in range(spec.restarts if spec.eps > 0 else 0):
-        # A paper's protocol scores its last iterate even where the clean image did more harm.
-        forced = spec.keep == "last" and restart == 0
-        rows = (forced | ~target.settled(logits, labels)).nonzero()[:, 0]
+        # Under the "last" rule no image is dropped, and the clean one is not a candidate.
+        last = spec.keep == "last"
+        forced = last and restart == 0
+        rows = (last | ~target.settled(logits, labels)).nonzero()[:, 0]
         if len(rows) == 0:
             break
         wanted = labels[rows]

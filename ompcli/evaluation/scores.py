@@ -64,16 +64,18 @@ def summarise(rows: Sequence[Row]) -> list[Summary]:
     """Return the spread over paths, for each model, attack and radius that has several."""
     groups = defaultdict(list)
     for row in rows:
-        groups[row.model, row.attack, row.eps].append(row)
+        groups[row.model, row.attack, row.protocol, row.eps, row.source_path].append(row)
     return [
         Summary(
             model=model,
             attack=attack,
+            protocol=protocol,
             eps=eps,
+            source_path=source_path,
             paths=len(group),
             clean_accuracy=spread([row.clean_accuracy for row in group]),
             robust_accuracy=spread([row.robust_accuracy for row in group]),
         )
-        for (model, attack, eps), group in groups.items()
+        for (model, attack, protocol, eps, source_path), group in groups.items()
         if len(group) > 1
     ]

@@ -1,34 +1,49 @@
 """A frozen module as an ONNX graph."""
 
-import json
 import logging
 import warnings
+from collections.abc import Sequence
 
 import onnx
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ompcli.specs import ModelConfig
+from ompcli.store.graphs import IMAGES, LOGITS, NOISE
 
-INPUT, OUTPUT = "images", "logits"
 OPSET = 20
 
 
-def to_onnx(module: nn.Module, config: ModelConfig, path: int | str | None) -> bytes:
-    """Return one self-contained graph that takes any number of images."""
-    example = torch.zeros(2, *config.preprocessing.shape)  # A batch of 1 would be baked in.
+class WithNoise(nn.Module):
+    """A noise-free classifier, and what a standard normal draw adds to its logits."""
+
+    factor: Tensor
+
+    def __init__(self, classifier: nn.Module, factor: Tensor) -> None:
+        super().__init__()
+        self.classifier = classifier
+        self.register_buffer("factor", factor.T.contiguous())
+
+    def forward(self, images: Tensor, noise: Tensor) -> Tensor:
+        return self.classifier(images) + noise @ self.factor
+
+
+def to_onnx(module: nn.Module, inputs: Sequence[Tensor], metadata: dict[str, str]) -> bytes:
+    """Return one self-contained graph that takes any number of images, and their noise if given."""
+    # A batch of 1 would be baked in.
+    example = tuple(torch.zeros(2, *values.shape[1:]) for values in inputs)
+    batch = torch.export.Dim("batch")
     # The exporter warns of its own internals. The result is checked against torch instead.
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                module,
-                (example,),
-                input_names=[INPUT],
-                output_names=[OUTPUT],
+                module.eval(),
+                example,
+                input_names=[IMAGES, NOISE][: len(inputs)],
+                output_names=[LOGITS],
                 opset_version=OPSET,
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                dynamic_shapes=tuple({0: batch} for _ in inputs),
                 dynamo=True,
                 verbose=False,
             )
@@ -41,11 +56,5 @@ def to_onnx(module: nn.Module, config: ModelConfig, path: int | str | None) -> b
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
-    facts = {
-        "arch": config.arch,
-        "classes": config.classes,
-        "path": path,
-        "preprocessing": config.preprocessing.model_dump(exclude={"mean", "std"}),
-    }
-    onnx.helper.set_model_props(model, {name: json.dumps(fact) for name, fact in facts.items()})
+    onnx.helper.set_model_props(model, metadata)
     return model.SerializeToString()

@@ -1,20 +1,30 @@
 """Results for a terminal of 80 columns."""
 
-import itertools
 import statistics
-from collections.abc import Callable
 from functools import singledispatch
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Group, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from ompcli.radius import format_radius
-from ompcli.report.wording import attack_name, attack_title, interval, notes, percent
-from ompcli.results import AttackResult, DemoResult, ExportResult, Row, TrainResult
+from ompcli.report.grids import Grid, sheet
+from ompcli.report.wording import attack_title, interval, percent
+from ompcli.results import (
+    AttackResult,
+    BoundStudy,
+    DemoResult,
+    ExportResult,
+    NoiseStudy,
+    TrainResult,
+)
 
-_SPREAD = {"mean": "mean", "std": "deviation", "min": "least", "max": "most"}
+_GRAPHS = {
+    "deterministic": [],
+    "noise-free": ["This is the noise-free graph. --noise writes one that takes the draw."],
+    "noise-input": ["This graph takes a second input, noise: a standard normal draw per image."],
+}
 
 
 @singledispatch
@@ -23,43 +33,56 @@ def render(result: object) -> RenderableType:
 
 
 def new_table(*headers: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for place, header in enumerate(headers):
-        table.add_column(header, justify="right" if place else "left", overflow="fold")
+        # Only the first column, of names, gives way when the terminal is narrow.
+        justify: JustifyMethod = "right" if place else "left"
+        table.add_column(Text(header), justify=justify, overflow="fold", no_wrap=place > 0)
     return table
+
+
+def _table(grid: Grid) -> Table:
+    table = new_table(*grid.headers)
+    if grid.heat:
+        table.padding = (0, 0, 0, 1)
+    for section in grid.sections:
+        for label, *cells in section:
+            shaded = [Text(cell, _shade(float(cell)) if grid.heat else "") for cell in cells]
+            table.add_row(Text(label), *shaded)
+        table.add_section()
+    return table
+
+
+def _shade(percent: float) -> str:
+    return ("red", "yellow", "default", "green")[min(3, int(percent // 25))]
 
 
 @render.register
 def _attack(result: AttackResult) -> RenderableType:
-    rows = result.results
-    columns: dict[str, Callable[[Row], str]] = {
-        "attack": attack_name,
-        "radius": lambda row: format_radius(row.eps),
-    }
-    if rows[0].path is not None:
-        columns["path"] = lambda row: str(row.path)
-    columns["clean"] = lambda row: percent(row.clean_accuracy)
-    columns["robust"] = lambda row: percent(row.robust_accuracy)
-    columns["95% interval"] = lambda row: interval(row.interval)
-    if rows[0].every_path_accuracy is not None:
-        columns["on every path"] = lambda row: percent(row.every_path_accuracy or 0)
-    if rows[0].unbalanced:
-        columns["balanced"] = lambda row: percent(row.balanced_robust_accuracy)
-
-    table = new_table(*columns)
-    summaries = {(summary.attack, summary.eps): summary for summary in result.summary}
-    for key, group in itertools.groupby(rows, lambda row: (row.attack, row.eps)):
-        for row in group:
-            table.add_row(*(cell(row) for cell in columns.values()))
-        if summary := summaries.get(key):
-            for field, label in _SPREAD.items():
-                spreads = (summary.clean_accuracy, summary.robust_accuracy)
-                cells = (percent(getattr(spread, field)) for spread in spreads)
-                table.add_row("", "", label, *cells, style="bold" if field == "mean" else None)
-            table.add_section()
-    lines = notes(rows) + ["Mean, deviation, least and most are over paths."] * bool(summaries)
+    page = sheet(result)
+    parts: list[RenderableType] = []
+    for grid in page.grids:
+        parts += ["", *[Text(grid.title, "bold")] * bool(grid.title), _table(grid)]
     written = [Text(f"Wrote {file}") for file in result.files]
-    return Group(table, *(Text(line, "dim") for line in lines), *written)
+    return Group(*parts, "", *(Text(line, "dim") for line in page.notes), *written)
+
+
+@render.register
+def _bound(result: BoundStudy) -> RenderableType:
+    table = new_table("radius", "measured gap", "bound")
+    for point in result.points:
+        table.add_row(format_radius(point.eps), percent(point.gap), percent(point.bound))
+    note = Text(f"Points of accuracy lost to PGD-20 in Linf, on {result.n:,} test images.", "dim")
+    return Group("", table, "", note, Text(f"Wrote {result.file}"))
+
+
+@render.register
+def _noise(result: NoiseStudy) -> RenderableType:
+    table = new_table("model", "clean", "alignment")
+    for panel in result.panels:
+        table.add_row(Text(panel.model), percent(panel.clean_accuracy), f"{panel.alignment:.2f}")
+    note = Text("Alignment: the share of the noise's variance along a class's weights.", "dim")
+    return Group("", table, "", note, Text(f"Wrote {result.file}"))
 
 
 @render.register
@@ -92,7 +115,7 @@ def _train(result: TrainResult) -> RenderableType:
     if not result.adversarial:
         lines.append("It saw only clean images. For a robust model, train with --adv nfgsm.")
     lines.append(f"Kept epoch {result.kept_epoch} of {result.epochs} in {result.run}")
-    return Group(table, *map(Text, lines))
+    return Group("", table, "", *map(Text, lines))
 
 
 @render.register
@@ -100,6 +123,7 @@ def _export(result: ExportResult) -> RenderableType:
     images = f"{result.data} test images" if result.data else "images of seeded noise"
     lines = [
         f"Wrote {result.file} ({result.bytes / 1e6:.1f} MB)",
+        *_GRAPHS[result.graph],
         f"Checked on {result.provider} with {result.n:,} {images}",
         f"Largest difference from torch: {result.max_difference:.1e} of the largest logit",
     ]

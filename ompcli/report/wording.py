@@ -1,13 +1,14 @@
 """The sentences that say how a figure was made. Every kind of table carries them."""
 
+import os
 from collections.abc import Sequence
 
 from ompcli.radius import format_radius
 from ompcli.results import Row
+from ompcli.specs import AttackSpec
 
 _NORMS = {"linf": "Linf", "l2": "L2"}
 _LOSSES = {"margin": "the soft margin", "ce": "cross-entropy"}
-_PAPERS = {"omp": "the OMP paper's"}
 
 
 def percent(share: float) -> str:
@@ -18,28 +19,39 @@ def interval(bounds: tuple[float, float]) -> str:
     return f"{100 * bounds[0]:.1f} to {100 * bounds[1]:.1f}"
 
 
-def attack_name(row: Row) -> str:
-    return "FGSM" if row.attack == "fgsm" else f"PGD-{row.steps}"
+def short_names(names: Sequence[str]) -> dict[str, str]:
+    """Return each name without its folder, unless that would make two alike."""
+    short = {name: name.rpartition(os.sep)[2] for name in names}
+    return short if len(set(short.values())) == len(short) else {name: name for name in names}
 
 
-def attack_title(row: Row) -> str:
-    return f"{attack_name(row)} {_NORMS[row.norm]} {format_radius(row.eps)}"
+def attack_name(spec: AttackSpec) -> str:
+    return "FGSM" if spec.attack == "fgsm" else f"PGD-{spec.steps}"
+
+
+def attack_title(spec: AttackSpec, radius: bool = True) -> str:
+    size = f" {format_radius(spec.eps)}" * radius
+    return f"{attack_name(spec)} {_NORMS[spec.norm]}{size}{_paper(spec)}"
+
+
+def _paper(spec: AttackSpec) -> str:
+    return "" if spec.protocol == "default" else f", the {spec.protocol.upper()} paper's protocol"
 
 
 def method(row: Row) -> str:
     """Return how a row's attack ran, its radius aside."""
-    parts = [f"{attack_name(row)}: {_NORMS[row.norm]}, on {_LOSSES[row.loss]}"]
+    parts = [f"on {_LOSSES[row.loss]}"]
     if row.attack == "pgd":
-        falling = "steps that fall along a cosine"
-        parts.append(f"steps of {format_radius(row.step_size)}" if row.step_size else falling)
+        if row.step_size is None:
+            parts.append("steps that fall along a cosine from twice the radius")
+        elif row.protocol == "wca" and row.step_size == row.eps / 10:
+            parts.append("steps of a tenth of the radius")
+        else:
+            parts.append(f"steps of {format_radius(row.step_size)}")
         parts += ["a random start"] * row.random_start
         parts += [f"{row.restarts} runs"] * (row.restarts > 1)
     parts.append(f"each image's {row.keep} iterate")
-    if row.protocol == "default":
-        return ", ".join(parts) + "."
-    return (
-        ", ".join(parts) + f". This is {_PAPERS[row.protocol]} protocol; the default is stronger."
-    )
+    return f"{attack_title(row, radius=False)}: {', '.join(parts)}."
 
 
 def notes(rows: Sequence[Row]) -> list[str]:
@@ -50,18 +62,49 @@ def notes(rows: Sequence[Row]) -> list[str]:
         f"Percent of {first.n:,} {first.data} {first.split} images, seed {first.seed}. "
         "Intervals are over images."
     )
+    if first.source:
+        paths = {row.source_path for row in rows} - {None}
+        where = f", path {paths.pop()}" if len(paths) == 1 else ""
+        lines.append(f"The images were made on {first.source}{where}.")
     if any(row.mode == "all" for row in rows):
         lines.append("One perturbation per image attacks all paths at once.")
     if any(row.path == "random" for row in rows):
-        lines.append("random: the exact expectation over paths, drawn per query.")
+        lines.append(
+            "random: the exact expectation over paths drawn per query. An attacker who can try "
+            "again leaves only the images that are right on every path."
+        )
+    lines += [_noise(row) for row in rows if row.noisy]
     if first.unbalanced:
         lines.append(
-            f"The classes are unbalanced: always naming the largest would score "
+            "The classes are unbalanced: always naming the largest would score "
             f"{first.majority_share:.1%}. Balanced is the mean over classes, under attack."
         )
-    if blind := max(row.zero_gradients for row in rows):
-        lines.append(
-            f"The gradient was zero or not finite on up to {blind:,} of the images: "
-            "the attack was blind there, so its figure may be too high."
-        )
+    lines += _blindness(rows)
+    if first.protocol != "default" and not first.source:
+        lines.append("A paper's protocol can overstate robustness: drop --protocol to check.")
     return list(dict.fromkeys(lines))
+
+
+def _noise(row: Row) -> str:
+    scored = f"A random model's accuracy is its mean over {row.draws} fresh draws"
+    if row.source:
+        return f"{scored}."
+    if not row.gradient_draws:
+        return f"{scored}; the attack aims at its noise-free logits."
+    return (
+        f"{scored}; each gradient of {attack_name(row)}{_paper(row)}, takes {row.gradient_draws}."
+    )
+
+
+def _blindness(rows: Sequence[Row]) -> list[str]:
+    names = short_names([row.source or row.model for row in rows])
+    most: dict[str, int] = {}
+    for row in rows:
+        where = f" on {names[row.source or row.model]}" * (len(names) > 1)
+        key = attack_name(row) + where
+        most[key] = max(most.get(key, 0), row.zero_gradients)
+    return [
+        f"{key} met zero gradients on {count:,} of {rows[0].n:,} images: it was blind there."
+        for key, count in most.items()
+        if count
+    ]

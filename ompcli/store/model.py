@@ -1,35 +1,52 @@
 """A model in memory."""
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ompcli.archs.network import Network
 from ompcli.data import load_split
-from ompcli.data.split import Split
+from ompcli.data.split import Split, numbered_classes
 from ompcli.defences import defence_of
-from ompcli.errors import DataUnavailableError
+from ompcli.errors import DataUnavailableError, InputError
 from ompcli.specs import ModelConfig
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Model:
+    """Anything that MODEL can name."""
+
     name: str
     config: ModelConfig
-    net: Network
     own_data: Path | None = None
     """Where a run found its user's data."""
     chosen_as: str = ""
     """Why this model was taken, if the user named none."""
 
     @property
+    def paths(self) -> int | None:
+        """The number of paths, or None for a model without any."""
+        return None
+
+    @property
     def stem(self) -> str:
         """The name, fit to begin a file's."""
         return Path(self.name).resolve().name.removesuffix(".pth")
 
+    @property
+    def protocol(self) -> str:
+        """The attack that `--protocol paper` means for it."""
+        return defence_of(self.config).protocol or "omp"
+
+    def fingerprint(self) -> str | None:
+        """Return a hash of all that decides its answers, or None if that cannot be known."""
+        return None
+
     def describe(self) -> str:
         parts = [self.config.arch, defence_of(self.config).label]
-        if self.net.has_paths:
-            parts.append(f"{self.net.paths} path{'s' * (self.net.paths > 1)}")
+        if self.paths:
+            parts.append(f"{self.paths} path{'s' * (self.paths > 1)}")
         reason = f", {self.chosen_as}" if self.chosen_as else ""
         return f"{self.name} ({', '.join(parts)}){reason}"
 
@@ -39,3 +56,48 @@ class Model:
         if source is None:
             raise DataUnavailableError(f"{self.name} does not say where its data is: give --data")
         return load_split(source, part, limit=limit, seed=seed, model=self.config)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchModel(Model):
+    net: Network
+
+    @property
+    def paths(self) -> int | None:
+        return self.net.paths if self.net.has_paths else None
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.config.model_dump_json(exclude={"training"}).encode())
+        for tensor in self.net.state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnnxModel(Model):
+    file: Path
+
+    def describe(self) -> str:
+        return f"{self.name} (ONNX)"
+
+
+def check_alike(models: Sequence[Model]) -> None:
+    """Refuse models that cannot be scored on the same images and labels."""
+    numbers = numbered_classes(len(models[0].config.classes))
+    # Numbered classes go with any names, so the others are held to a model that has names.
+    first = next((model for model in models if model.config.classes != numbers), models[0])
+    for model in models:
+        ours, theirs = first.config, model.config
+        if ours.preprocessing.shape != theirs.preprocessing.shape:
+            mine, other = ("x".join(map(str, c.preprocessing.shape)) for c in (ours, theirs))
+            fault = f"{first.name} takes {mine} images and {model.name} takes {other}"
+        elif len(ours.classes) != len(theirs.classes):
+            mine, other = (str(len(c.classes)) for c in (ours, theirs))
+            fault = f"{first.name} has {mine} classes and {model.name} has {other}"
+        elif theirs.classes not in (ours.classes, numbers):
+            pairs = zip(ours.classes, theirs.classes, strict=True)
+            mine, other = next(pair for pair in pairs if pair[0] != pair[1])
+            fault = f"{first.name} has the class '{mine}' where {model.name} has '{other}'"
+        else:
+            continue
+        raise InputError(f"{fault}: name models that were made for the same data")

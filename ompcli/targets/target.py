@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ompcli.devices import batch_size_for, exact_float32, mixed_precision
+from ompcli.draws import Draws
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,13 @@ class Target:
             batches = images.split(self.batch_for(images))
             return torch.cat([self.search(batch, bfloat16=False) for batch in batches], 1)
 
-    def right(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Return [members, batch]: whether each answer is right. A NaN never is."""
+    def sample(self, logits: Tensor, draws: Draws, stage: str, count: int) -> Tensor:
+        """Return [members, draws, batch, classes]. A model without noise has one draw."""
+        return logits[:, None]
+
+    @staticmethod
+    def right(logits: Tensor, labels: Tensor) -> Tensor:
+        """Return [..., batch]: whether each answer is right. A NaN never is."""
         return (logits.argmax(-1) == labels) & logits.isfinite().all(-1)
 
     def settled(self, logits: Tensor, labels: Tensor) -> Tensor:

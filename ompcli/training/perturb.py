@@ -18,7 +18,7 @@ def perturbation(adversary: Adversary | None) -> Perturb:
         if adversary is None:
             return batch.images
 
-        def objective(points: Tensor, rows: Tensor) -> Reading:
+        def objective(points: Tensor, rows: Tensor, step: int) -> Reading:
             path = batch.paths[int(torch.randint(len(batch.paths), ()))]  # Eq. 6
             return Reading(cross_entropy(batch.logits(net, points, [path]), batch.labels))
 

@@ -1,7 +1,5 @@
 """From the options to everything that a run needs, checked before anything is written."""
 
-import hashlib
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +10,15 @@ import torch
 from ompcli.data import is_named, load_split
 from ompcli.data.named import NAMED
 from ompcli.data.split import Split
+from ompcli.defences.base import Defence
 from ompcli.defences.omp import Omp, omp_layer
+from ompcli.defences.wca import Wca
 from ompcli.errors import InputError
-from ompcli.options import TrainOptions, complete, flag, given
-from ompcli.radius import format_radius, parse_radii
+from ompcli.options import TrainOptions, command_line, complete, flag, given
+from ompcli.radius import parse_radii
 from ompcli.specs import SMALLEST_IMAGE, ModelConfig, Preprocessing
+from ompcli.store.model import TorchModel
+from ompcli.store.resolve import resolve
 from ompcli.store.runs import RunRecord
 from ompcli.training.recipes import Recipe, make_recipe
 
@@ -24,6 +26,8 @@ _NEEDS = {
     "paths": ("omp", "omp_at"),
     "lambda_": ("omp", "omp_at"),
     "all_paths": ("omp", "omp_at"),
+    "wca_loss": ("wca",),
+    "wca_features": ("wca",),
     "eps": ("adv",),
 }
 """Options that would be ignored without one of these others."""
@@ -37,6 +41,7 @@ class Plan:
     record: RunRecord
     train: Split
     test: Split
+    init: TorchModel | None
 
 
 def canonical(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,9 +53,12 @@ def canonical(options: Mapping[str, Any]) -> dict[str, Any]:
         if len(radii) != 1:
             raise InputError("--eps takes one radius, such as 8/255")
         chosen["eps"] = radii[0]
+    if "init" in chosen:
+        init = resolve(chosen["init"])
+        inherited = {"arch": init.config.arch, "data": init.config.data or init.own_data}
+        chosen = given(inherited) | chosen | {"init": _absolute(chosen["init"])}
     if "data" in chosen and not is_named(chosen["data"]):
-        path = Path(chosen["data"]).expanduser()
-        chosen["data"] = str(path.resolve()) if path.exists() else str(chosen["data"])
+        chosen["data"] = _absolute(chosen["data"])
     return chosen
 
 
@@ -73,20 +81,27 @@ def make_plan(chosen: dict[str, Any]) -> Plan:
     values = settled(chosen)
     options = complete(TrainOptions, values)
     recipe, data, seed = _recipe(options), values["data"], options["seed"]
+    init = resolve(options["init"]) if options["init"] else None
+    if init and init.config.arch != options["arch"]:
+        raise InputError(f"--init {init.name} is a {init.config.arch}: drop --arch, or match it")
     train = load_split(
         data, "train", limit=options["limit"], seed=seed, image_size=options["image_size"]
     )
     if len(train.classes) < 2:
         raise InputError(f"{train.name} has one class: a classifier needs at least two")
     names: dict[str, Any] = {"data": train.name}  # A model is shared, so it holds no path.
+    if init:
+        names["init"] = init.stem
+    # Only the OMP authors left their input as it was.
+    preprocessing = _preprocessing(train, not recipe.as_published or bool(options["wca"]))
     config = ModelConfig(
         arch=options["arch"],
         classes=train.classes,
-        preprocessing=_preprocessing(train, normalise=not recipe.as_published),
-        defences=_defences(options, recipe),
+        preprocessing=_inherited(preprocessing, init) if init else preprocessing,
+        defences=_defences(options, recipe, len(train.classes)),
         data=data if is_named(data) else None,
         training={
-            "command": _command(chosen | names),
+            "command": command_line("train", [], chosen | names),
             "images": len(train),
             "options": values | names,
         },
@@ -95,10 +110,10 @@ def make_plan(chosen: dict[str, Any]) -> Plan:
         options=dict(chosen),
         settled=values,
         own_data=None if is_named(data) else Path(data),
-        data_digest=_digest(train),
+        data_digest=train.digest(),
     )
     test = load_split(data, "test", limit=options["limit"], seed=seed, model=config)
-    return Plan(options, recipe, config, record, train, test)
+    return Plan(options, recipe, config, record, train, test, init)
 
 
 def default_name(chosen: Mapping[str, Any]) -> str:
@@ -108,11 +123,17 @@ def default_name(chosen: Mapping[str, Any]) -> str:
         Path(values["data"]).stem,
         values["arch"],
         block and f"omp-{block}",
+        values["wca"] and f"wca-{values['wca']}",
         values["adv"],
         values["recipe"] == "paper" and "paper",
         values["seed"] and f"seed{values['seed']}",
     ]
     return "-".join(filter(None, parts))
+
+
+def _absolute(reference: str | Path) -> str:
+    path = Path(reference).expanduser()
+    return str(path.resolve() if path.exists() else reference)
 
 
 def _recipe(options: TrainOptions) -> Recipe:
@@ -121,17 +142,34 @@ def _recipe(options: TrainOptions) -> Recipe:
     return make_recipe(options, eps, flips=bool(named and named.flips))
 
 
-def _defences(options: TrainOptions, recipe: Recipe) -> dict[str, dict[str, Any]]:
-    layer = omp_layer(options["arch"], options["omp"]) if options["omp"] else options["omp_at"]
-    if layer is None:
-        return {}
-    omp = Omp(
-        layer=layer,
-        paths=options["paths"],
-        weight=options["lambda_"],
-        shared_statistics=recipe.as_published,
-    )
-    return {"omp": omp.model_dump()}
+def _defences(options: TrainOptions, recipe: Recipe, classes: int) -> dict[str, dict[str, Any]]:
+    defences: dict[str, Defence] = {}
+    if options["wca"]:
+        defences["wca"] = Wca(
+            noise=options["wca"],
+            features=options["wca_features"] or (32 if classes <= 10 else 256),
+            loss=options["wca_loss"],
+            variance=None if recipe.as_published else 1.0,
+        )
+    if layer := omp_layer(options["arch"], options["omp"]) if options["omp"] else options["omp_at"]:
+        defences["omp"] = Omp(
+            layer=layer,
+            paths=options["paths"],
+            weight=options["lambda_"],
+            shared_statistics=recipe.as_published,
+        )
+    return {name: defence.model_dump() for name, defence in defences.items()}
+
+
+def _inherited(own: Preprocessing, init: TorchModel) -> Preprocessing:
+    """Return the normalisation that the inherited weights expect, at the new data's size."""
+    theirs = init.config.preprocessing
+    if theirs.channels != own.channels:
+        raise InputError(
+            f"--init {init.name} takes {theirs.channels}-channel images and the data has "
+            f"{own.channels}: choose a model or --data that fits"
+        )
+    return own.model_copy(update={"mean": theirs.mean, "std": theirs.std})
 
 
 def _preprocessing(split: Split, normalise: bool) -> Preprocessing:
@@ -152,19 +190,3 @@ def _preprocessing(split: Split, normalise: bool) -> Preprocessing:
         mean=tuple(round(value, 4) for value in mean.tolist()),
         std=tuple(max(round(value, 4), 0.01) for value in std.tolist()),
     )
-
-
-def _digest(split: Split) -> str:
-    digest = hashlib.sha256(split.pixels.contiguous().numpy().data)
-    digest.update(split.labels.numpy().tobytes())
-    return digest.hexdigest()
-
-
-def _command(chosen: Mapping[str, Any]) -> str:
-    words = ["ompcli", "train"]
-    for name, value in sorted(chosen.items()):
-        if isinstance(value, bool):
-            words += [flag(name)] * value
-        else:
-            words += [flag(name), format_radius(value) if name == "eps" else str(value)]
-    return shlex.join(words)

@@ -1,7 +1,11 @@
 """The training recipes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
+
+from torch.nn import Parameter
+from torch.optim import SGD, Adam, Optimizer
 
 from ompcli.archs import find_arch
 from ompcli.options import TrainOptions, given
@@ -31,6 +35,7 @@ class Recipe:
     milestones: tuple[float, ...] | None = None
     """Shares of the run after which the rate falls tenfold. None: it rises, then falls to 0."""
     warmup: float = 0.15
+    optimiser: Literal["sgd", "adam"] = "sgd"
     momentum: float = 0.9
     nesterov: bool = False
     weight_decay: float = 5e-4
@@ -44,7 +49,18 @@ class Recipe:
     all_paths: bool = True
     """False: paths that have a tail take turns, one a step, at the plain network's cost."""
     as_published: bool = False
-    """None of our additions: no mixed precision, validation, normalisation or cap on penalties."""
+    """None of our additions: no mixed precision, validation or cap on penalties."""
+
+    def optimiser_for(self, parameters: Iterable[Parameter]) -> Optimizer:
+        if self.optimiser == "adam":
+            return Adam(parameters, self.lr, weight_decay=self.weight_decay)
+        return SGD(
+            parameters,
+            self.lr,
+            self.momentum,
+            weight_decay=self.weight_decay,
+            nesterov=self.nesterov,
+        )
 
     def rate(self, epoch: int, share: float) -> float:
         """Return the learning rate `share` of the way through an epoch, which counts from 0."""
@@ -61,6 +77,8 @@ class Recipe:
 _PAPER = {
     "vgg": Recipe(200, 0.05, 512, 1 / 8, (60 / 200, 120 / 200, 160 / 200), clean_share=10 / 200),
     "resnet": Recipe(350, 0.1, 512, 1 / 8, (150 / 350, 250 / 350), clean_share=10 / 350),
+    # The defence decays its own noise and classifier, and nothing else is decayed.
+    "wca": Recipe(600, 0.01, 128, 1 / 8, (1 / 3, 2 / 3), optimiser="adam", weight_decay=0.0),
 }
 _FAST = {
     "vgg": Recipe(25, 0.05, 128, 1 / 8),
@@ -73,8 +91,9 @@ _SHORT_RUN = 24
 def make_recipe(options: TrainOptions, eps: float | None, flips: bool) -> Recipe:
     """Return the named recipe for the architecture, with the user's changes."""
     paper = options["recipe"] == "paper"
+    family = find_arch(options["arch"]).family
     recipe = replace(
-        (_PAPER if paper else _FAST)[find_arch(options["arch"]).family],
+        _PAPER["wca" if options["wca"] else family] if paper else _FAST[family],
         augment=options["augment"] or ("crop-flip" if flips else "crop"),
         adversary=_adversary(options["adv"], eps, paper),
         **given({name: dict(options)[name] for name in ("epochs", "lr", "batch_size")}),

@@ -18,10 +18,11 @@ from ompcli.progress import Note, Progress, silent
 from ompcli.results import TrainResult
 from ompcli.store.card import model_card
 from ompcli.store.folder import save_folder
-from ompcli.store.model import Model
+from ompcli.store.model import TorchModel
 from ompcli.store.runs import is_finished, remember_run, write_record
 from ompcli.targets.paths import parse_path, select
 from ompcli.training.fit import CHECKPOINT, History, fit
+from ompcli.training.initial import inherit
 from ompcli.training.places import check_unused, holding, new_folder, run_to_resume
 from ompcli.training.plan import Plan, canonical, default_name, make_plan
 from ompcli.training.trainer import Trainer, seed_stage
@@ -78,6 +79,8 @@ def run_training(
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         seed_stage(plan.options["seed"], 0)
         net = build_network(plan.config)
+        if plan.init:
+            inherit(net, plan.init.net, classifier=plan.init.config.classes == plan.config.classes)
         folder = out or new_folder(default_name(chosen))
         with holding(folder):
             if not earlier:
@@ -85,7 +88,7 @@ def run_training(
                 write_record(folder, plan.record)
             if remember:
                 remember_run(folder)
-            model = Model(str(folder), plan.config, net)
+            model = TorchModel(name=str(folder), config=plan.config, net=net)
             progress(Note(f"Run: {model.describe()}"))
             if is_finished(folder):
                 progress(Note("It is already finished"))
@@ -100,7 +103,7 @@ def run_training(
 
 
 def _fit(
-    model: Model, plan: Plan, folder: Path, device: torch.device, progress: Progress
+    model: TorchModel, plan: Plan, folder: Path, device: torch.device, progress: Progress
 ) -> History:
     recipe, seed = plan.recipe, plan.options["seed"]
     split, validation = (plan.train, None) if recipe.as_published else hold_out(plan.train, seed)
@@ -115,7 +118,7 @@ def _fit(
 
 
 def _measure(
-    model: Model,
+    model: TorchModel,
     plan: Plan,
     history: History,
     device: torch.device,
@@ -123,10 +126,10 @@ def _measure(
     progress: Progress,
 ) -> TrainResult:
     net, test, adversary = model.net, plan.test, plan.recipe.adversary
-    every_path = select(net, parse_path("all", net), device).whole.target
-    clean = clean_accuracies(every_path, test, progress)
-    # The same images as `attack --limit` takes.
+    every_path = select(net, parse_path("all", model), device).whole.target
     seed = plan.options["seed"]
+    clean = clean_accuracies(every_path, test, seed, progress)
+    # The same images as `attack --limit` takes.
     some = test[
         slice(attacked) if plan.config.data else draw_across_classes(test.labels, attacked, seed)
     ]

@@ -30,13 +30,7 @@ class Trainer:
         self.net = net.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.defence, self.recipe, self.split = defence, recipe, split
         self.bfloat16 = not recipe.as_published and has_bfloat16(self.device)
-        self.optimiser = torch.optim.SGD(
-            net.parameters(),
-            recipe.lr,
-            recipe.momentum,
-            weight_decay=recipe.weight_decay,
-            nesterov=recipe.nesterov,
-        )
+        self.optimiser = recipe.optimiser_for(net.parameters())
         # Zero, not None: a path that sits a step out must still move by its momentum.
         for parameter in net.parameters():
             parameter.grad = torch.zeros_like(parameter)

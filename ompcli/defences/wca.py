@@ -1,0 +1,101 @@
+"""Weight-Covariance Alignment: learned noise before the classifier, aligned with its weights."""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ompcli.archs.layers import Classifier, Layers, Noise
+from ompcli.archs.network import Network
+from ompcli.defences.base import Batch, Defence
+
+_AUTHORS_DECAY = 1e-4
+_TINY = 1e-12
+
+
+class Anisotropic(Noise):
+    """A full covariance, L L^T with L lower triangular."""
+
+    def __init__(self, features: int, variance: float | None) -> None:
+        super().__init__()
+        root = torch.rand(features, features).tril()
+        if variance is not None:
+            root *= (variance * features / root.square().sum()).sqrt()
+        self.root = nn.Parameter(root)
+
+    def factor(self) -> Tensor:
+        return self.root.tril()
+
+
+class Isotropic(Noise):
+    """A deviation per feature. The authors' name: the covariance is diagonal."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.raw = nn.Parameter(torch.rand(features))
+
+    def factor(self) -> Tensor:
+        return functional.softplus(self.raw).diag()
+
+
+class Wca(Defence):
+    noise: Literal["aniso", "iso"]
+    features: Annotated[int, Field(ge=1, le=4096)]
+    """The width of the bottleneck that the noise is added to."""
+    loss: Literal["slides", "code", "centred"] = "slides"
+    variance: Annotated[float, Field(gt=0)] | None = None
+    """The mean variance per feature at which decay balances the alignment term.
+
+    None: the authors' weight decay, under which the noise grows too large for SGD to follow.
+    """
+
+    @property
+    def protocol(self) -> str:
+        return "wca"
+
+    @property
+    def label(self) -> str:
+        return f"WCA {self.noise}"
+
+    def modify(self, layers: Layers) -> Layers:
+        *body, (_, last) = layers.items()
+        assert isinstance(last, nn.Linear)
+        full = self.noise == "aniso"
+        return dict(body) | {
+            "bottleneck": nn.Linear(last.in_features, self.features),
+            "bottleneck_relu": nn.ReLU(),
+            "noise": Anisotropic(self.features, self.variance)
+            if full
+            else Isotropic(self.features),
+            "linear": Classifier(self.features, last.out_features),
+        }
+
+    def penalty(self, net: Network, batch: Batch) -> Tensor:
+        noise, factors = net.noise, net.logit_noise()
+        assert noise is not None
+        assert factors is not None
+        if self.loss == "centred":
+            factors = factors - factors.mean(1, keepdim=True)
+        variances = factors.square().sum(-1)  # w_i^T Sigma w_i, for each path and class
+        if self.loss == "code":
+            variances = variances.sum(-1, keepdim=True)
+        alignment = (variances + _TINY).log().sum(-1).mean()
+        if self.variance is None:
+            decayed = [*noise.parameters(), *net.layers[-1].parameters()]
+            return _AUTHORS_DECAY / 2 * sum(p.square().sum() for p in decayed) - alignment
+        # Scaling Sigma by s adds ln s to each logarithm, so the two balance at this trace.
+        logarithms, trace = variances.shape[-1], self.variance * self.features
+        return logarithms * noise.factor().square().sum() / trace - alignment
+
+    @torch.no_grad()
+    def measure(self, net: Network) -> dict[str, float]:
+        factors = net.logit_noise()
+        assert factors is not None
+        # Noise that moves all logits together changes no decision.
+        deciding = factors - factors.mean(1, keepdim=True)
+        return {
+            "logit_noise": factors.norm(dim=-1).mean().item(),
+            "deciding_noise": deciding.norm(dim=-1).mean().item(),
+        }

@@ -1,0 +1,43 @@
+"""The files that --report and --plot ask for."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ompcli.files import output_path, replacing, write_text
+from ompcli.report.page import Gallery, html_page
+from ompcli.results import AttackResult
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PLOT_KINDS = (".png", ".svg", ".pdf")
+
+
+class Outputs:
+    """Checks the names before any work is done, and writes the files after it."""
+
+    def __init__(self, report: str | Path | None, plot: str | Path | None) -> None:
+        self.report = None if report is None else output_path(report, ".html")
+        self.plot = None if plot is None else output_path(plot, *PLOT_KINDS)
+
+    def write(
+        self, result: AttackResult, command: str, galleries: Callable[[], list[Gallery]]
+    ) -> list[Path]:
+        if not (self.report or self.plot):
+            return []
+        from ompcli.report.plots import result_figure  # matplotlib takes half a second to import.
+
+        figure = result_figure(result)
+        if self.plot:
+            write_figure(figure, self.plot)
+        if self.report:
+            write_text(self.report, html_page(result, command, figure, galleries()))
+        return [file for file in (self.report, self.plot) if file]
+
+
+def write_figure(figure: "Figure", file: Path) -> None:
+    from ompcli.report.figures import save
+
+    with replacing(file) as scratch, scratch.open("wb") as stream:
+        save(figure, stream, file.suffix[1:].lower())

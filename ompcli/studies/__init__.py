@@ -1,0 +1,1 @@
+"""The WCA slides' two studies, as pictures."""

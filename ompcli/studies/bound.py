@@ -1,0 +1,85 @@
+"""ompcli.study_bound: the slides' bound against the measured gap, as the radius grows."""
+
+import math
+from pathlib import Path
+from typing import Unpack
+
+import torch
+from torch import Tensor
+
+from ompcli.attacks.protocols import default_pgd
+from ompcli.data.split import Split
+from ompcli.devices import pick_device
+from ompcli.errors import InputError
+from ompcli.evaluation.evaluate import chances, clean_logits
+from ompcli.evaluation.judge import judge_attack, pools
+from ompcli.files import output_path
+from ompcli.options import CommonOptions, complete
+from ompcli.progress import Advance, Note, Progress, silent
+from ompcli.radius import Radii, parse_radii
+from ompcli.report.outputs import PLOT_KINDS, write_figure
+from ompcli.report.studies import bound_figure
+from ompcli.results import BoundPoint, BoundStudy
+from ompcli.store.resolve import resolve
+from ompcli.targets.noisy import NoisyTarget
+from ompcli.targets.paths import select
+
+_DRAWS = 1000
+
+
+def study_bound(
+    model: str | Path | None = None,
+    *,
+    pgd: Radii = "0..8/255",
+    out: str | Path = "bound.png",
+    progress: Progress = silent,
+    **options: Unpack[CommonOptions],
+) -> BoundStudy:
+    """Plot the accuracy that a WCA model loses to PGD beside the slides' bound on that loss.
+
+    Args:
+        model: A WCA model, as for `attack`. Of several paths, the first is taken.
+        pgd: The Linf radii.
+        out: A .png, .svg or .pdf file.
+        progress: Called with each `Note` and `Advance`.
+        **options: `data`, `limit` (500 by default), `batch_size`, `device` and `seed`.
+    """
+    options = complete(CommonOptions, options)
+    radii, file = sorted(parse_radii(pgd)), output_path(out, *PLOT_KINDS)
+    loaded = resolve(model)
+    target = select(
+        loaded.net, 0, pick_device(options["device"]), options["batch_size"]
+    ).whole.target
+    if not isinstance(target, NoisyTarget):
+        raise InputError(f"{loaded.name} has no noise: name a WCA model, such as sample-wca")
+    split = loaded.load_data(options["data"], "test", options["limit"] or 500, options["seed"])
+    progress(Note(f"Model: {loaded.describe()}"))
+    points = []
+    for done, eps in enumerate(radii):
+        progress(Advance("attacking", done, len(radii)))
+        points.append(bound_point(target, split, eps, options["seed"]))
+    write_figure(bound_figure(loaded.stem, points), file)
+    return BoundStudy(model=loaded.name, n=len(split), points=points, file=file)
+
+
+def bound_point(target: NoisyTarget, split: Split, eps: float, seed: int) -> BoundPoint:
+    """Return the measured gap and its bound at one radius, as means over the images."""
+    before, spec = clean_logits(target, split), default_pgd(eps)
+    # Every step on every image: stopping early would understate how far the logits can move.
+    spec = spec.model_copy(update={"keep": "last"})
+    after = torch.cat(
+        [
+            judge_attack(target, pool, before[:, rows].to(target.device), spec, seed).logits.cpu()
+            for rows, pool in pools(target, split)
+        ],
+        1,
+    )
+    clean, robust = (chances(target, logits, split, seed, _DRAWS) for logits in (before, after))
+    bound = _bound(after[0] - before[0], split.labels, target.deviations[0].cpu())
+    return BoundPoint(eps=eps, gap=(clean - robust).mean().item(), bound=bound.mean().item())
+
+
+def _bound(change: Tensor, labels: Tensor, deviations: Tensor) -> Tensor:
+    """Eq. 2 for the true class against each other, with w = w_y - w_j, summed and capped at 1."""
+    lost = (change - change.gather(1, labels[:, None])).clamp_min(0)
+    return (lost / (math.sqrt(2 * math.pi) * deviations[labels])).sum(1).clamp_max(1)

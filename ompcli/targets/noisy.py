@@ -1,0 +1,50 @@
+"""A target whose logits carry Gaussian noise. Its module gives the noise-free logits."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from ompcli.draws import Draws
+from ompcli.targets.target import Target, split_logits
+
+_HOPELESS = NormalDist().inv_cdf(0.999)
+"""A class this many deviations ahead leaves the true one under 0.1% of the draws."""
+
+
+@dataclass(frozen=True)
+class NoisyTarget(Target):
+    factor: Tensor = field(kw_only=True)
+    """A [members, classes, features]: the noise adds A z to the logits, z ~ N(0, I)."""
+
+    @cached_property
+    def root(self) -> Tensor:
+        """A narrower factor that gives the same decisions: [members, classes, <= classes]."""
+        # The part that all classes share changes no decision, and can dwarf the rest in float32.
+        centred = self.factor.cpu().double()
+        centred = centred - centred.mean(1, keepdim=True)
+        return torch.linalg.qr(centred.mT, mode="r").R.mT.float().to(self.device)
+
+    @cached_property
+    def deviations(self) -> Tensor:
+        """[members, classes, classes]: the deviation of the gap between two logits."""
+        return torch.cdist(self.root.double(), self.root.double()).float().clamp_min(1e-12)
+
+    def sample(self, logits: Tensor, draws: Draws, stage: str, count: int) -> Tensor:
+        normal = draws.normal(stage, count, self.root.shape[-1]).to(self.device)
+        return logits[:, None] + torch.einsum("mck,bdk->mdbc", self.root, normal)
+
+    def settled(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return ~(self._leads(logits, labels).amax(-1) <= _HOPELESS).any(0)
+
+    def harm(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Rank by the chance of a right answer, taking the rival classes as independent."""
+        log_right = torch.special.log_ndtr(-self._leads(logits, labels).double()).sum(-1)
+        return -log_right.nan_to_num(-torch.inf).logsumexp(0)
+
+    def _leads(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Return how many deviations each class is ahead of the true one."""
+        true, others = split_logits(logits, labels)
+        return (others - true[..., None]) / self.deviations[:, labels]

@@ -1,0 +1,27 @@
+"""--init: starting from a trained network."""
+
+import torch
+
+from ompcli.archs.layers import alternatives
+from ompcli.archs.network import Network
+
+
+@torch.no_grad()
+def inherit(net: Network, source: Network, *, classifier: bool) -> None:
+    """Copy, layer by layer and path by path, every tensor that both networks have.
+
+    A path with no counterpart keeps its fresh weights: copies of one path would be parallel, and
+    the orthogonality penalty could only shrink them.
+    """
+    theirs = dict(source.layers.named_children())
+    for name, layer in net.layers.named_children():
+        if name not in theirs or (name == "linear" and not classifier):
+            continue
+        for new, old in zip(alternatives(layer), alternatives(theirs[name]), strict=False):
+            tensors, trained = new.state_dict(), old.state_dict()
+            for key in tensors.keys() & trained.keys():
+                tensor, value = tensors[key], trained[key]
+                if key.endswith(("running_mean", "running_var")) and tensor.shape != value.shape:
+                    value = torch.atleast_2d(value)[0].expand_as(tensor)
+                if tensor.shape == value.shape:
+                    tensor.copy_(value)
