@@ -54,14 +54,28 @@ class Network(nn.Module):
         return (weights @ self.noise.factor()).expand(self.paths, -1, -1)
 
     def forward(self, images: Tensor, paths: Sequence[int] | None = None) -> Tensor:
-        features = self.layers[: self._cut](images.to(memory_format=torch.channels_last))
-        branch, tail = self.branch, self.layers[self._cut + 1 :]
-        logits = []
-        for path in range(self.paths) if paths is None else paths:
-            for norm in self._path_norms:
-                norm.path = path
-            logits.append(tail(branch[path](features)))
-        return torch.stack(logits)
+        features, end = self._stem(images), len(self.layers)
+        wanted = range(self.paths) if paths is None else paths
+        return torch.stack([self._along(path, features, end) for path in wanted])
+
+    def dealt(self, images: Tensor, paths: Sequence[int]) -> Tensor:
+        """For training: deal the batch among the paths, and run the tail once for all of it.
+
+        Returns [1, batch, classes]. A BatchNorm that follows the branch directly sees each path's
+        images apart; later ones pool them, so their statistics must be estimated afterwards.
+        """
+        end = self._cut + 1 + isinstance(self.layers[self._cut + 1], nn.BatchNorm2d)
+        hands = zip(paths, self._stem(images).tensor_split(len(paths)), strict=True)
+        return self.layers[end:](torch.cat([self._along(*hand, end) for hand in hands]))[None]
+
+    def _stem(self, images: Tensor) -> Tensor:
+        return self.layers[: self._cut](images.to(memory_format=torch.channels_last))
+
+    def _along(self, path: int, features: Tensor, end: int) -> Tensor:
+        """Run one path, and the layers after it up to `end`."""
+        for norm in self._path_norms:
+            norm.path = path
+        return self.layers[self._cut + 1 : end](self.branch[path](features))
 
     def copy_stem(self) -> nn.Sequential:
         return nn.Sequential(*copy.deepcopy(list(self.layers)[: self._cut]))

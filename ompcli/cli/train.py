@@ -49,7 +49,7 @@ def train(
         str | None, option("Any layer, such as conv5 or block3_1.", metavar="LAYER", panel=_OMP)
     ] = None,
     all_paths: Annotated[
-        bool, option("Train every path at every step, not in turn.", "--all-paths", panel=_OMP)
+        bool, option("Run each image through every path: slower.", "--all-paths", panel=_OMP)
     ] = False,
     wca_loss: Annotated[
         str | None,

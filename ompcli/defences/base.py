@@ -23,13 +23,18 @@ class Batch:
     """Each image's place in its split."""
     paths: Sequence[int]
     """The paths that this step trains."""
+    dealt: bool = False
+    """Whether each image takes one of those paths, and not all."""
     label_smoothing: float = 0.0
     bfloat16: bool = False
     max_curvature: float = torch.inf
     """A penalty that curves more sharply than this would make the optimiser overshoot."""
 
     def logits(self, net: Network, images: Tensor, paths: Sequence[int] | None = None) -> Tensor:
+        """Run the step's paths, or only `paths` of them. A dealt batch has no such choice."""
         with mixed_precision(images.device, self.bfloat16):
+            if self.dealt:
+                return net.dealt(images, self.paths)
             return net(images, self.paths if paths is None else paths)
 
     def cross_entropy(self, logits: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ompcli.archs import find_arch
 from ompcli.archs.layers import Layers, PathNorm, Paths, initialise
 from ompcli.archs.network import Network, replace_layers
+from ompcli.archs.resnet import Block
 from ompcli.defences.base import Batch, Defence
 from ompcli.errors import unknown
 
@@ -28,6 +29,8 @@ class Omp(Defence):
     """The paper's lambda."""
     shared_statistics: bool = False
     """One set of BatchNorm statistics for all paths, as the authors had. It makes paths uneven."""
+    silent_start: bool = False
+    """A path that is a residual block starts as its shortcut, so that all paths agree at first."""
 
     @property
     def label(self) -> str:
@@ -37,7 +40,9 @@ class Omp(Defence):
         sites = [name for name, layer in layers.items() if _weights(layer)]
         if self.layer not in sites:
             raise unknown("layer", self.layer, sites)
-        branch = Paths(_fresh_path(layers[self.layer]) for _ in range(self.paths))
+        branch = Paths(
+            _fresh_path(layers[self.layer], self.silent_start) for _ in range(self.paths)
+        )
         tail = nn.ModuleDict(dict(list(layers.items())[list(layers).index(self.layer) + 1 :]))
         if not self.shared_statistics:
             replace_layers(tail, nn.BatchNorm2d, lambda bn: PathNorm(bn.num_features, self.paths))
@@ -65,11 +70,13 @@ def _weights(layer: nn.Module) -> list[Tensor]:
     return [part.weight for part in layer.modules() if isinstance(part, nn.Conv2d | nn.Linear)]
 
 
-def _fresh_path(layer: nn.Module) -> nn.Module:
+def _fresh_path(layer: nn.Module, silent: bool) -> nn.Module:
     path = copy.deepcopy(layer)
     if isinstance(path, nn.Conv2d | nn.Linear):
         path.register_parameter("bias", None)
     initialise(path)
+    if silent and isinstance(path, Block):
+        nn.init.zeros_(path.body[-1].get_parameter("weight"))
     return path
 
 

@@ -12,17 +12,18 @@ from ompcli.archs.network import Network
 from ompcli.defences.base import Batch, Defence
 
 _AUTHORS_DECAY = 1e-4
+_SHARED_LENGTH = 30.0
 _TINY = 1e-12
 
 
 class Anisotropic(Noise):
     """A full covariance, L L^T with L lower triangular."""
 
-    def __init__(self, features: int, variance: float | None) -> None:
+    def __init__(self, features: int, trace: float | None) -> None:
         super().__init__()
         root = torch.rand(features, features).tril()
-        if variance is not None:
-            root *= (variance * features / root.square().sum()).sqrt()
+        if trace is not None:
+            root *= (trace / root.square().sum()).sqrt()
         self.root = nn.Parameter(root)
 
     def factor(self) -> Tensor:
@@ -40,15 +41,29 @@ class Isotropic(Noise):
         return functional.softplus(self.raw).diag()
 
 
+class AlignedClassifier(Classifier):
+    """Starts with a long vector that all classes share, which changes no decision.
+
+    The alignment term pushes each class away from w^T Sigma w = 0, on the side where it began.
+    From an ordinary start the classes take both sides, and the noise between them drowns the
+    features for hundreds of epochs.
+    """
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        shared = functional.normalize(torch.randn(self.in_features), dim=0)
+        self.weight.data += _SHARED_LENGTH * shared
+
+
 class Wca(Defence):
     noise: Literal["aniso", "iso"]
     features: Annotated[int, Field(ge=1, le=4096)]
     """The width of the bottleneck that the noise is added to."""
     loss: Literal["slides", "code", "centred"] = "slides"
-    variance: Annotated[float, Field(gt=0)] | None = None
-    """The mean variance per feature at which decay balances the alignment term.
+    trace: Annotated[float, Field(gt=0)] | None = None
+    """The trace of the covariance at which its decay balances the alignment term.
 
-    None: the authors' weight decay, under which the noise grows too large for SGD to follow.
+    None: the authors' start and weight decay, under which the noise grows too large for SGD.
     """
 
     @property
@@ -63,13 +78,12 @@ class Wca(Defence):
         *body, (_, last) = layers.items()
         assert isinstance(last, nn.Linear)
         full = self.noise == "aniso"
+        classifier = Classifier if self.trace is None else AlignedClassifier
         return dict(body) | {
             "bottleneck": nn.Linear(last.in_features, self.features),
             "bottleneck_relu": nn.ReLU(),
-            "noise": Anisotropic(self.features, self.variance)
-            if full
-            else Isotropic(self.features),
-            "linear": Classifier(self.features, last.out_features),
+            "noise": Anisotropic(self.features, self.trace) if full else Isotropic(self.features),
+            "linear": classifier(self.features, last.out_features),
         }
 
     def penalty(self, net: Network, batch: Batch) -> Tensor:
@@ -82,12 +96,11 @@ class Wca(Defence):
         if self.loss == "code":
             variances = variances.sum(-1, keepdim=True)
         alignment = (variances + _TINY).log().sum(-1).mean()
-        if self.variance is None:
+        if self.trace is None:
             decayed = [*noise.parameters(), *net.layers[-1].parameters()]
             return _AUTHORS_DECAY / 2 * sum(p.square().sum() for p in decayed) - alignment
         # Scaling Sigma by s adds ln s to each logarithm, so the two balance at this trace.
-        logarithms, trace = variances.shape[-1], self.variance * self.features
-        return logarithms * noise.factor().square().sum() / trace - alignment
+        return variances.shape[-1] * noise.factor().square().sum() / self.trace - alignment
 
     @torch.no_grad()
     def measure(self, net: Network) -> dict[str, float]:

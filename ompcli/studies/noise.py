@@ -35,7 +35,7 @@ def study_noise(
 
     Args:
         *models: Models trained with `wca_features=2`. With none, an isotropic and an anisotropic
-            one are trained for the picture, on the sample data unless `data` is given.
+            one are trained by the authors' recipe, on the sample data unless `data` is given.
         epochs: For that training.
         out: A .png, .svg or .pdf file.
         progress: Called with each `Note` and `Advance`.
@@ -46,6 +46,7 @@ def study_noise(
     loaded = [(str(model), resolve(model)) for model in models]
     if not models:
         recipe = {
+            "recipe": "paper",
             "wca_features": 2,
             "epochs": epochs,
             **options,

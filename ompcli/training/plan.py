@@ -149,7 +149,8 @@ def _defences(options: TrainOptions, recipe: Recipe, classes: int) -> dict[str, 
             noise=options["wca"],
             features=options["wca_features"] or (32 if classes <= 10 else 256),
             loss=options["wca_loss"],
-            variance=None if recipe.as_published else 1.0,
+            # The noise's own terms then curve by 4/3, which SGD follows at any usual rate.
+            trace=None if recipe.as_published else 3.0 * classes,
         )
     if layer := omp_layer(options["arch"], options["omp"]) if options["omp"] else options["omp_at"]:
         defences["omp"] = Omp(
@@ -157,6 +158,7 @@ def _defences(options: TrainOptions, recipe: Recipe, classes: int) -> dict[str, 
             paths=options["paths"],
             weight=options["lambda_"],
             shared_statistics=recipe.as_published,
+            silent_start=not recipe.as_published,
         )
     return {name: defence.model_dump() for name, defence in defences.items()}
 

@@ -47,7 +47,7 @@ class Recipe:
     clean_step: bool = False
     """A step on the clean batch before each adversarial one (Algorithm 1)."""
     all_paths: bool = True
-    """False: paths that have a tail take turns, one a step, at the plain network's cost."""
+    """False: where paths have a tail, each image takes one of them, at the plain network's cost."""
     as_published: bool = False
     """None of our additions: no mixed precision, validation or cap on penalties."""
 

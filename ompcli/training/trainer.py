@@ -16,6 +16,9 @@ from ompcli.devices import has_bfloat16
 from ompcli.training.perturb import perturbation
 from ompcli.training.recipes import Recipe
 
+_HAND = 12
+"""The fewest images that a path's BatchNorm is given."""
+
 
 def seed_stage(seed: int, stage: int) -> None:
     """Start the random stream of one stage, so that a resumed run needs no stored stream."""
@@ -47,7 +50,9 @@ class Trainer:
             rate = recipe.rate(epoch, (step + 0.5) / len(order))
             for group in self.optimiser.param_groups:
                 group["lr"] = rate
-            batch = self._batch(rows, self._paths_at(epoch * len(order) + step))
+            batch = self._batch(rows, range(self.net.paths))
+            if self.net.has_tail and not recipe.all_paths:
+                batch = _deal(batch, epoch * len(order) + step)
             if not recipe.as_published:
                 batch = replace(batch, max_curvature=1 / rate)
             for each in adversaries:
@@ -63,7 +68,7 @@ class Trainer:
     def recalibrate(self, paths: Sequence[int], images: int) -> None:
         """Estimate these paths' BatchNorm statistics afresh, on images such as training sees.
 
-        The running averages lag behind the weights, most of all where paths take turns.
+        The running averages lag behind the weights, and a dealt batch pools the paths.
         """
         self.net.train()
         perturb = perturbation(self.recipe.adversary)
@@ -86,15 +91,24 @@ class Trainer:
             del batches[max(1, len(order) // self.recipe.batch_size) :]
         return batches
 
-    def _paths_at(self, step: int) -> Sequence[int]:
-        if self.recipe.all_paths or not self.net.has_tail:
-            return range(self.net.paths)
-        return [step % self.net.paths]
-
     def _batch(self, rows: Tensor, paths: Sequence[int]) -> Batch:
         recipe, part = self.recipe, self.split[rows]
         images = part.images()
         if recipe.augment != "none":
             padding = round(recipe.padding * min(images.shape[2:]))
             images = crop_and_flip(images, padding, flip=recipe.augment == "crop-flip")
-        return Batch(images, part.labels, part.index, paths, recipe.label_smoothing, self.bfloat16)
+        return Batch(
+            images,
+            part.labels,
+            part.index,
+            paths,
+            label_smoothing=recipe.label_smoothing,
+            bfloat16=self.bfloat16,
+        )
+
+
+def _deal(batch: Batch, step: int) -> Batch:
+    """Deal the batch among as many paths as it has hands for. Any others wait their turn."""
+    paths = len(batch.paths)
+    hands = max(1, min(paths, len(batch.labels) // _HAND))
+    return replace(batch, dealt=True, paths=[(step * hands + k) % paths for k in range(hands)])
