@@ -65,7 +65,14 @@ class Noise(nn.Module):
         return features + torch.randn_like(features, dtype=torch.float32) @ self.factor().T
 
 
-class PathNorm(nn.BatchNorm2d):
+class Norm(nn.BatchNorm2d):
+    """BatchNorm of feature maps or of vectors."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        pass
+
+
+class PathNorm(Norm):
     """BatchNorm with one scale and shift, and a row of running statistics for each path."""
 
     running_mean: Tensor
@@ -84,8 +91,8 @@ class PathNorm(nn.BatchNorm2d):
             features, mean, var, self.weight, self.bias, self.training, self.momentum, self.eps
         )
 
-    def of_path(self, path: int) -> nn.BatchNorm2d:
-        norm = nn.BatchNorm2d(self.num_features, self.eps, device=self.weight.device)
+    def of_path(self, path: int) -> Norm:
+        norm = Norm(self.num_features, self.eps, device=self.weight.device)
         rows = {"running_mean": self.running_mean[path], "running_var": self.running_var[path]}
         norm.load_state_dict(self.state_dict() | rows)
         return norm

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ompcli.archs.layers import Classifier, Layers, Noise
+from ompcli.archs.layers import Classifier, Layers, Noise, Norm
 from ompcli.archs.network import Network
 from ompcli.defences.base import Batch, Defence
 
@@ -63,7 +63,7 @@ class Wca(Defence):
     trace: Annotated[float, Field(gt=0)] | None = None
     """The trace of the covariance at which its decay balances the alignment term.
 
-    None: the authors' start and weight decay, under which the noise grows too large for SGD.
+    None: the authors' head and weight decay, under which the noise grows too large for SGD.
     """
 
     @property
@@ -78,13 +78,15 @@ class Wca(Defence):
         *body, (_, last) = layers.items()
         assert isinstance(last, nn.Linear)
         full = self.noise == "aniso"
-        classifier = Classifier if self.trace is None else AlignedClassifier
-        return dict(body) | {
-            "bottleneck": nn.Linear(last.in_features, self.features),
-            "bottleneck_relu": nn.ReLU(),
-            "noise": Anisotropic(self.features, self.trace) if full else Isotropic(self.features),
-            "linear": classifier(self.features, last.out_features),
-        }
+        authors = self.trace is None
+        head: Layers = {"bottleneck": nn.Linear(last.in_features, self.features)}
+        if not authors:
+            # Without it, half the features die at SGD's rate. It folds into the layer before.
+            head["bottleneck_norm"] = Norm(self.features)
+        head["bottleneck_relu"] = nn.ReLU()
+        head["noise"] = Anisotropic(self.features, self.trace) if full else Isotropic(self.features)
+        classifier = Classifier if authors else AlignedClassifier
+        return dict(body) | head | {"linear": classifier(self.features, last.out_features)}
 
     def penalty(self, net: Network, batch: Batch) -> Tensor:
         noise, factors = net.noise, net.logit_noise()

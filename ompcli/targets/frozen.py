@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import fuse_conv_bn_eval
+from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
 
 from ompcli.archs.network import Network
 
@@ -47,8 +47,9 @@ def freeze(module: Module) -> Module:
     module.eval()
     for layers in [m for m in module.modules() if isinstance(m, nn.Sequential)]:
         for at in reversed(range(1, len(layers))):
-            conv, norm = layers[at - 1], layers[at]
-            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                layers[at - 1] = fuse_conv_bn_eval(conv, norm)
+            layer, norm = layers[at - 1], layers[at]
+            if isinstance(layer, nn.Conv2d | nn.Linear) and isinstance(norm, nn.BatchNorm2d):
+                fuse = fuse_conv_bn_eval if isinstance(layer, nn.Conv2d) else fuse_linear_bn_eval
+                layers[at - 1] = fuse(layer, norm)  # type: ignore[arg-type, type-var]
                 del layers[at]
     return module.requires_grad_(False)
