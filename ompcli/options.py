@@ -40,7 +40,7 @@ class TrainOptions(CommonOptions, total=False):
     lambda_: Annotated[float, Field(default=0.1, ge=0, allow_inf_nan=False)]
     """The weight of the orthogonality penalty."""
     all_paths: Annotated[bool, Field(default=False)]
-    """Run each image through every path, where the fast recipe would give it one."""
+    """As in the paper: independent paths, each of which sees every image."""
     wca: Annotated[Literal["aniso", "iso"] | None, Unset]
     wca_loss: Annotated[Literal["slides", "code", "centred"], Field(default="slides")]
     wca_features: Annotated[Count | None, Field(default=None, le=4096)]

@@ -25,6 +25,8 @@ class Batch:
     """The paths that this step trains."""
     dealt: bool = False
     """Whether each image takes one of those paths, and not all."""
+    done: float = 1.0
+    """The share of the run that lies behind."""
     label_smoothing: float = 0.0
     bfloat16: bool = False
     max_curvature: float = torch.inf

@@ -16,10 +16,14 @@ from ompcli.archs.resnet import Block
 from ompcli.defences.base import Batch, Defence
 from ompcli.errors import unknown
 
+_FIRST = "conv1"
+_PARTED = 0.6
+"""The share of a run after which paths that started parallel bear the whole penalty."""
+
 
 def omp_layer(arch: str, position: str) -> str:
     """Return the layer that OMP-a, -b or -c replaces (A.2)."""
-    return {"a": "conv1", "b": find_arch(arch).middle, "c": "linear"}[position]
+    return {"a": _FIRST, "b": find_arch(arch).middle, "c": "linear"}[position]
 
 
 class Omp(Defence):
@@ -29,8 +33,12 @@ class Omp(Defence):
     """The paper's lambda."""
     shared_statistics: bool = False
     """One set of BatchNorm statistics for all paths, as the authors had. It makes paths uneven."""
-    silent_start: bool = False
-    """A path that is a residual block starts as its shortcut, so that all paths agree at first."""
+    close_start: bool = False
+    """Paths start out agreeing, which a tail that sees each image on one path learns sooner from.
+
+    A residual block starts as its shortcut. First convolutions start almost parallel, and the
+    penalty parts them gradually.
+    """
 
     @property
     def label(self) -> str:
@@ -40,9 +48,7 @@ class Omp(Defence):
         sites = [name for name, layer in layers.items() if _weights(layer)]
         if self.layer not in sites:
             raise unknown("layer", self.layer, sites)
-        branch = Paths(
-            _fresh_path(layers[self.layer], self.silent_start) for _ in range(self.paths)
-        )
+        branch = Paths(self._fresh_path(layers[self.layer]) for _ in range(self.paths))
         tail = nn.ModuleDict(dict(list(layers.items())[list(layers).index(self.layer) + 1 :]))
         if not self.shared_statistics:
             replace_layers(tail, nn.BatchNorm2d, lambda bn: PathNorm(bn.num_features, self.paths))
@@ -50,12 +56,13 @@ class Omp(Defence):
 
     def penalty(self, net: Network, batch: Batch) -> Tensor:
         terms = []
+        share = min(1.0, batch.done / _PARTED) ** 4 if self._starts_parallel else 1.0
         for gram, across in _inner_products(net):
             # The term curves by 4 * weight * |W|^2, so wide layers would diverge at a high rate.
             curvature = 4 * gram.detach().abs().sum(1).max()
             weight = (batch.max_curvature / curvature).clamp_max(self.weight)
             terms.append(weight * (gram * across).square().sum())  # Eq. 5, over pairs i < j
-        return torch.stack(terms).sum()
+        return share * torch.stack(terms).sum()
 
     @torch.no_grad()
     def measure(self, net: Network) -> dict[str, float]:
@@ -65,19 +72,24 @@ class Omp(Defence):
         ]
         return {"max_cosine": max(cosines)}
 
+    @property
+    def _starts_parallel(self) -> bool:
+        return self.close_start and self.layer == _FIRST
+
+    def _fresh_path(self, layer: nn.Module) -> nn.Module:
+        path = copy.deepcopy(layer)
+        if isinstance(path, nn.Conv2d | nn.Linear):
+            path.register_parameter("bias", None)
+        initialise(path)
+        if self._starts_parallel:
+            path.get_parameter("weight").data.mul_(0.1).add_(layer.get_parameter("weight").data)
+        elif self.close_start and isinstance(path, Block):
+            nn.init.zeros_(path.body[-1].get_parameter("weight"))
+        return path
+
 
 def _weights(layer: nn.Module) -> list[Tensor]:
     return [part.weight for part in layer.modules() if isinstance(part, nn.Conv2d | nn.Linear)]
-
-
-def _fresh_path(layer: nn.Module, silent: bool) -> nn.Module:
-    path = copy.deepcopy(layer)
-    if isinstance(path, nn.Conv2d | nn.Linear):
-        path.register_parameter("bias", None)
-    initialise(path)
-    if silent and isinstance(path, Block):
-        nn.init.zeros_(path.body[-1].get_parameter("weight"))
-    return path
 
 
 def _inner_products(net: Network) -> Iterator[tuple[Tensor, Tensor]]:

@@ -158,7 +158,7 @@ def _defences(options: TrainOptions, recipe: Recipe, classes: int) -> dict[str, 
             paths=options["paths"],
             weight=options["lambda_"],
             shared_statistics=recipe.as_published,
-            silent_start=not recipe.as_published,
+            close_start=not recipe.all_paths,
         )
     return {name: defence.model_dump() for name, defence in defences.items()}
 

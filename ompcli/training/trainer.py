@@ -47,10 +47,12 @@ class Trainer:
         losses = []
         self.net.train()
         for step, rows in enumerate(order):
-            rate = recipe.rate(epoch, (step + 0.5) / len(order))
+            share = (step + 0.5) / len(order)
+            rate = recipe.rate(epoch, share)
             for group in self.optimiser.param_groups:
                 group["lr"] = rate
             batch = self._batch(rows, range(self.net.paths))
+            batch = replace(batch, done=(epoch + share) / recipe.epochs)
             if self.net.has_tail and not recipe.all_paths:
                 batch = _deal(batch, epoch * len(order) + step)
             if not recipe.as_published:
