@@ -1,0 +1,90 @@
+import numpy as np
+import torch
+from torch import nn
+
+from ompcli.attacks.protocols import plan_attacks
+from ompcli.data import load_split
+from ompcli.data.split import Split, numbered_classes
+from ompcli.defences import build_network
+from ompcli.evaluation.evaluate import evaluate
+from ompcli.options import AttackOptions, complete
+from ompcli.specs import ModelConfig, Preprocessing
+from ompcli.store.folder import save_folder
+from ompcli.targets.noisy import NoisyTarget
+from ompcli.targets.paths import Aim, Selection
+from ompcli.targets.target import Target
+
+OMP, WCA = "sample-omp-c", "sample-wca"
+
+
+def config(arch="resnet20", classes=10, shape=(1, 28, 28), **defences):
+    channels, height, width = shape
+    return ModelConfig(
+        arch=arch,
+        classes=numbered_classes(classes) if isinstance(classes, int) else classes,
+        preprocessing=Preprocessing(channels=channels, height=height, width=width),
+        defences=defences,
+    )
+
+
+def warmed(model):
+    """A network whose BatchNorm statistics are not the initial ones, and differ between paths."""
+    net = build_network(model).train()
+    with torch.no_grad():
+        for _ in range(3):
+            net(torch.rand(4, *model.preprocessing.shape))
+    return net.eval()
+
+
+def save_model(folder, **kwargs):
+    model = config(**kwargs)
+    save_folder(folder, model, warmed(model), "")
+    return folder
+
+
+def write_npz(path, train=48, test=12, seed=0):
+    rng, arrays = np.random.default_rng(seed), {}
+    for part, count in (("train", train), ("test", test)):
+        labels = np.arange(count) % 3
+        pixels = rng.integers(0, 60, (count, 28, 28)) + 90 * labels[:, None, None]
+        arrays |= {f"x_{part}": pixels.astype(np.uint8), f"y_{part}": labels}
+    np.savez(path, **arrays)
+    return path
+
+
+def sample(count):
+    return load_split("sample", "test", limit=count)
+
+
+def as_split(images, labels, classes):
+    index = torch.arange(len(labels))
+    return Split("made", "test", numbered_classes(classes), images, labels, index)
+
+
+def linear(classes, side=4):
+    """A linear classifier that is undecided on mid-grey."""
+    layer = nn.Linear(side * side, classes).requires_grad_(False)
+    layer.weight.normal_()
+    layer.bias.copy_(-0.5 * layer.weight.sum(1))
+    return nn.Sequential(nn.Flatten(), layer)
+
+
+class Then(nn.Module):
+    """A module, and a function of its output."""
+
+    def __init__(self, module, function):
+        super().__init__()
+        self.module, self.function = module, function
+
+    def forward(self, images):
+        return self.function(self.module(images))
+
+
+def attack_module(module, split, *, factor=None, paths=(None,), changes=None, **options):
+    """Return the first outcome of attacking a bare module, with its images."""
+    options = complete(AttackOptions, {"device": "cpu"} | options)
+    place = (module.to(options["device"]), torch.device(options["device"]), options["batch_size"])
+    aim = Aim(Target(*place) if factor is None else NoisyTarget(*place, factor=factor), paths)
+    specs = [spec.model_copy(update=changes) for spec in plan_attacks(options)]
+    selection = Selection(aim, [aim])
+    return next(evaluate("module", selection, split, specs, options["seed"], keep_images=True))

@@ -1,0 +1,61 @@
+import itertools
+
+import pytest
+import torch
+from torch.nn import functional
+
+from helpers import config, warmed
+from ompcli.archs import ARCHS
+from ompcli.defences import build_network, defence_of
+from ompcli.defences.base import Batch
+from ompcli.defences.omp import omp_layer
+from ompcli.targets.frozen import classifier
+
+
+@pytest.mark.parametrize("position", "abc")
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_frozen_path_is_the_networks_own(arch, position):
+    model = config(arch, 7, (2, 28, 37), omp={"layer": omp_layer(arch, position), "paths": 2})
+    net, images = warmed(model), torch.rand(3, 2, 28, 37)
+    with torch.no_grad():
+        logits = net(images)
+    assert logits.shape == (2, 3, 7)
+    assert not torch.allclose(logits[0], logits[1])
+    torch.testing.assert_close(classifier(net, 1)(images), logits[1], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arch", "count"), [("resnet20", 269_722), ("resnet32", 464_154), ("resnet18", 11_173_962)]
+)
+def test_the_well_known_parameter_counts(arch, count):
+    net = build_network(config(arch, shape=(3, 32, 32)))
+    assert sum(parameter.numel() for parameter in net.parameters()) == count
+
+
+def test_each_path_keeps_its_own_statistics():
+    net = build_network(config(omp={"layer": "conv1", "paths": 3})).train()
+    images = torch.rand(8, 1, 28, 28)
+    net(images, [1])
+    means = net.layers.norm1.running_mean
+    torch.testing.assert_close(means[1], 0.1 * net.branch[1](images).mean((0, 2, 3)))
+    assert not means[[0, 2]].any()
+
+
+def weights_of(path):
+    return [parameter.flatten() for parameter in path.parameters() if parameter.ndim > 1]
+
+
+@pytest.mark.parametrize("layer", ["conv1", "block2_2", "block2_1", "linear"])
+def test_the_loss_is_the_papers(layer):
+    model = config(omp={"layer": layer, "paths": 3, "weight": 0.1})
+    net = warmed(model)
+    batch = Batch(torch.rand(4, 1, 28, 28), torch.arange(4), torch.arange(4), range(3))
+    entropy = sum(functional.cross_entropy(z, batch.labels) for z in net(batch.images)) / 3
+    products = [
+        a @ b
+        for first, second in itertools.combinations(net.branch, 2)
+        for a, b in itertools.product(weights_of(first), weights_of(second))
+        if a.shape == b.shape
+    ]
+    (loss,) = defence_of(model).losses(net, batch, lambda net, batch: batch.images)
+    torch.testing.assert_close(loss, entropy + 0.1 * sum(product**2 for product in products))

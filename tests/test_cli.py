@@ -1,0 +1,162 @@
+import inspect
+import os
+import subprocess
+import sys
+import urllib.error
+from pathlib import Path
+from typing import get_args, get_type_hints
+
+import pytest
+import torch
+import typer
+
+import ompcli
+from helpers import OMP, WCA
+from ompcli.cli import app
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --arch resnet2O", "did you mean resnet20?"),
+        ("train --omp d", "Choose from a, b, c"),
+        ("train --data sample --omp-at block9", "unknown layer 'block9'"),
+        ("train --data cifar-10", "did you mean cifar10?"),
+        ("train --data sample --epochs 0", "--epochs cannot be 0"),
+        ("train --data sample --epochs many", "--epochs"),
+        ("train --data sample --eps 8/255", "without --adv"),
+        ("train --data sample --lambda 0", "without --omp"),
+        ("train --data sample --adv pgd --eps 8", "did you mean 8/255?"),
+        (f"train --init {OMP} --arch vgg16", "is a resnet20"),
+        ("attack --path 10", "choose from 0 to 9"),
+        ("attack --path evry", "unknown path"),
+        ("attack --pgd 8", "did you mean 8/255?"),
+        ("attack --pdg 8/255", "--pgd"),
+        ("attack --fgsm 8/255 --steps 5", "no effect on FGSM"),
+        ("attack --protocol paper --norm l2", "Linf only"),
+        ("attack --data cifar10", "3x32x32 images and the model takes 1x28x28"),
+        ("attack --data missing.npz", "no data at 'missing.npz'"),
+        ("attack missing.pth", "no model at 'missing.pth'"),
+        ("attack .", "has no config.json"),
+        ("attack --save-adv images.png", "must end in .npz"),
+        ("attack --device gpu", "unknown --device"),
+        ("export --path each", "ensemble"),
+        ("export --path 10", "choose from 0 to 9"),
+        ("export --noise", "no noise"),
+        (f"transfer {WCA}", "name a target"),
+        (f"compare {OMP} --format tex", "did you mean latex?"),
+        (f"study bound {OMP}", "has no noise"),
+        (f"study noise {WCA}", "--wca-features 2"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(cli, line, message):
+    status, out, err = cli(line)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize("command", ["train --data sample", "attack", "export", "demo"])
+def test_cuda_without_a_gpu(cli, command, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert cli(f"{command} --device cuda") == (
+        2,
+        "",
+        "error: --device cuda needs a GPU, and torch finds none: use --device cpu\n",
+    )
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize("data", ["cifar10", "mnist", "svhn"])
+def test_no_network(cli, data, monkeypatch):
+    def offline(*args, **kwargs):
+        raise urllib.error.URLError("no route")
+
+    monkeypatch.setattr("urllib.request.urlopen", offline)
+    monkeypatch.setenv("OMPCLI_DATA", "empty")
+    status, out, err = cli("train --data", data)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert "--data sample" in err
+    assert not any(path.is_file() for path in Path().rglob("*"))
+
+
+def test_saving_over_the_data_is_refused(cli, tiny):
+    assert "would overwrite" in cli("attack --data", tiny, "--save-adv", tiny).err
+
+
+def test_attack_works_at_once_and_says_which_model_it_took(cli):
+    status, out, _ = cli("attack --fgsm 8/255 --limit 20")
+    assert status == 0
+    assert out.startswith(f"Model: {OMP} ")
+    assert max(map(len, out.splitlines()[1:])) <= 80
+    assert all(words in out for words in ("mean", "deviation", "20 sample test images, seed 0"))
+
+
+def test_json_is_one_document(cli):
+    finished = cli("attack --fgsm 4/255 --pgd 8/255 --steps 2 --limit 5 --json")
+    rows = finished.json["results"]
+    assert [(row["attack"], row["path"]) for row in rows] == [
+        (attack, path) for attack in ("fgsm", "pgd") for path in range(10)
+    ]
+    assert rows[0].keys() >= {
+        "model",
+        "eps",
+        "n",
+        "clean_accuracy",
+        "robust_accuracy",
+        "interval",
+        "seconds",
+    }
+    assert len(finished.json["summary"]) == 2
+    assert finished.err.startswith("Model: ")
+
+
+def test_the_three_commands_follow_the_last_run(cli, tiny):
+    trained = cli("train --omp c --paths 4 --epochs 2 --out elsewhere/[b]old --data", tiny)
+    assert all(words in trained.out for words in ("clean", "PGD-20", "only clean images"))
+    assert cli("attack --pgd 8/255").out.startswith("Model: elsewhere/[b]old ")
+    exported = cli("export --path 3 --json").json
+    assert (exported["file"], exported["data"]) == ("[b]old-path3.onnx", "tiny.npz")
+    assert "no gradients" in cli("attack", exported["file"]).err
+
+
+def test_the_demo_is_not_a_run(cli):
+    result = cli("demo --json").json
+    assert min(result["train"]["clean_accuracy"]) > 0.5
+    assert Path(result["export"]["file"]).is_file()
+    assert cli("attack --fgsm 0 --limit 1").out.startswith(f"Model: {OMP} ")
+
+
+def test_ctrl_c_exits_with_130(cli, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("ompcli.evaluation.attack.resolve", interrupt)
+    assert cli("attack").status == 130
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "ompcli", "attack", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--pgd" in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "numpy", "pydantic"}
+
+
+def test_an_ascii_locale():
+    command = [sys.executable, "-m", "ompcli", "attack", "--fgsm", "0", "--limit", "2"]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    printed = subprocess.run(command, capture_output=True, check=True, env=environment).stdout
+    assert b"robust" in printed
+    assert b"\\u" not in printed
+    assert b"\x1b" not in printed
+
+
+@pytest.mark.parametrize("name", ["train", "attack", "transfer", "compare", "export"])
+def test_a_command_and_its_function_have_the_same_options(name):
+    function = getattr(ompcli, name)
+    (options,) = get_args(get_type_hints(function)["options"])
+    keywords = {*inspect.signature(function).parameters, *get_type_hints(options)}
+    flags = {parameter.name for parameter in typer.main.get_command(app).commands[name].params}
+    assert flags - {"json", "format"} == keywords - {"options", "progress"}

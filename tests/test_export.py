@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+import ompcli
+from helpers import OMP, WCA, sample, save_model
+from ompcli.store.resolve import resolve
+
+
+def run(file, **feeds):
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    return torch.from_numpy(session.run(["logits"], {k: v.numpy() for k, v in feeds.items()})[0])
+
+
+def test_a_path_holds_no_other_paths_weights(device):
+    result = ompcli.export(OMP, path=3, limit=50, device=device)
+    assert [file.name for file in Path().iterdir()] == ["sample-omp-c-path3.onnx"]
+    assert result.provider.lower().startswith(device)
+    net, images, content = resolve(OMP).net, sample(7).images(), result.file.read_bytes()
+    held = [path.weight[0].detach().numpy().tobytes() in content for path in net.branch]
+    assert held == [path == 3 for path in range(10)]
+    assert b".py" not in content
+    assert str(Path(ompcli.__file__).parent).encode() not in content
+    onnx.checker.check_model(result.file)
+    for count in (1, 7):
+        expected = net(images[:count])[3]
+        torch.testing.assert_close(
+            run(result.file, images=images[:count]), expected, rtol=0, atol=1e-4
+        )
+    (row,) = ompcli.attack(OMP, path=3, fgsm=0, limit=50).results
+    assert result.clean_accuracy == row.clean_accuracy
+
+
+def test_the_ensemble_of_a_model_whose_data_is_gone():
+    save_model(Path("model"), arch="vgg11", shape=(3, 28, 33), omp={"layer": "conv8", "paths": 2})
+    result = ompcli.export("model", path="ensemble", out="deep/mean.onnx")
+    assert (result.data, result.clean_accuracy) == (None, None)
+    images = torch.rand(3, 3, 28, 33)
+    expected = resolve("model").net(images).mean(0)
+    torch.testing.assert_close(run("deep/mean.onnx", images=images), expected, rtol=0, atol=1e-4)
+
+
+def test_the_noise_graph_is_the_slides_model(cli):
+    said = cli(f"export {WCA} --noise --limit 20 --out noisy.onnx")
+    assert "second input" in said.out
+    layers, images, draw = resolve(WCA).net.layers, sample(5).images(), torch.randn(5, 32)
+    expected = layers.linear(layers[:-1](images) + draw @ layers.noise.factor().T)  # Eq. 1
+    found = run("noisy.onnx", images=images, noise=draw)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+    # As a target, the file is the same random model as its source.
+    model, file = ompcli.transfer(OMP, WCA, "noisy.onnx", fgsm="8/255", limit=100).results
+    assert file.noisy
+    assert file.robust_accuracy == pytest.approx(model.robust_accuracy, abs=0.01)
+
+
+def test_the_default_graph_of_a_random_model_is_noise_free(cli):
+    assert "noise-free graph" in cli(f"export {WCA} --limit 20").out
+    images = sample(5).images()
+    expected = resolve(WCA).net(images)[0]
+    found = run("sample-wca.onnx", images=images)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+
+
+def test_a_graph_that_disagrees_is_not_written(monkeypatch):
+    monkeypatch.setattr(
+        "ompcli.exporting.export.OnnxModule.forward", lambda _, x: torch.ones(len(x), 10)
+    )
+    Path("model.onnx").write_text("the earlier file")
+    with pytest.raises(ompcli.OmpError, match="differs from torch"):
+        ompcli.export(OMP, out="model.onnx", limit=8)
+    assert Path("model.onnx").read_text() == "the earlier file"

@@ -1,0 +1,164 @@
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import ompcli
+from helpers import WCA, as_split, attack_module, config, linear, sample, warmed
+from ompcli.archs import ARCHS
+from ompcli.defences import build_network, defence_of
+from ompcli.draws import Draws
+from ompcli.store.folder import save_folder
+from ompcli.store.resolve import resolve
+from ompcli.studies.bound import bound_point
+from ompcli.targets.noisy import NoisyTarget
+from ompcli.targets.paths import select
+
+CPU = torch.device("cpu")
+PHI = torch.special.ndtr
+
+
+def wca(noise="aniso", **options):
+    return {"noise": noise, "features": 6} | options
+
+
+def covariance(net):
+    return (net.noise.factor() @ net.noise.factor().T).detach()
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_noise_is_drawn_per_image_and_only_in_training(arch):
+    net = build_network(config(arch, wca=wca(), omp={"layer": "linear", "paths": 2}))
+    twins = torch.rand(1, 1, 28, 28).expand(2, -1, -1, -1)
+    with torch.no_grad():
+        assert not torch.allclose(*net.train()(twins)[1], atol=1e-2)
+        torch.testing.assert_close(*net.eval()(twins)[1])
+
+
+@pytest.mark.parametrize("noise", ["aniso", "iso"])
+def test_logit_space_draws_have_the_law_of_the_layers_own(noise):
+    net = warmed(config(classes=4, wca=wca(noise)))
+    target = select(net, 0, CPU).whole.target
+    with torch.no_grad():
+        layer = net.layers.linear(net.noise.train()(torch.zeros(100_000, 6)))
+    ours = target.sample(torch.zeros(1, 100, 4), Draws(0, torch.arange(100)), "test", 1000)
+    expected = layer.diff().T.cov()
+    found = ours.reshape(-1, 4).diff().T.cov()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.03 * expected.max().item())
+    assert (covariance(net).tril(-1) == 0).all() == (noise == "iso")
+
+
+@pytest.mark.parametrize("form", ["slides", "code", "centred"])
+def test_the_forms_of_the_loss(form):
+    model = config(wca=wca(loss=form))
+    net = build_network(model)
+    weights = net.layers.linear.weight
+    variances = torch.stack(
+        [w @ covariance(net) @ w for w in weights - weights.mean(0) * (form == "centred")]
+    )
+    alignment = variances.sum().log() if form == "code" else variances.log().sum()
+    decayed = (weights, net.layers.linear.bias, net.noise.root)
+    decay = 1e-4 / 2 * sum(parameter.square().sum() for parameter in decayed)
+    torch.testing.assert_close(defence_of(model).penalty(net, None), decay - alignment)
+
+
+def test_the_fast_recipes_decay_balances_at_the_chosen_trace():
+    model = config(wca=wca(trace=12.0))
+    net = build_network(model)
+    optimiser = torch.optim.SGD(net.noise.parameters(), 0.1)
+    net.noise.root.data *= 3
+    for _ in range(300):
+        optimiser.zero_grad()
+        defence_of(model).penalty(net, None).backward()
+        optimiser.step()
+    assert covariance(net).trace().item() == pytest.approx(12, rel=0.01)
+
+
+@pytest.fixture
+def two_classes():
+    """A noisy linear model, with each image's margin, the noise's deviation and the 1-norm of w."""
+    module, images = linear(2), 0.3 + 0.4 * torch.rand(500, 1, 4, 4)
+    factor = module[1].weight @ (0.05 * torch.rand(16, 16).tril())
+    logits = module(images)
+    return (
+        (module, as_split(images, logits.argmax(1), 2), factor[None]),
+        logits.diff()[:, 0].abs(),
+        (factor[0] - factor[1]).norm(),
+        module[1].weight.diff(dim=0).abs().sum(),
+    )
+
+
+@pytest.mark.parametrize("protocol", ["default", "omp"])
+def test_expected_accuracy_has_its_closed_form(two_classes, protocol, device):
+    (module, split, factor), margins, deviation, norm = two_classes
+    options = {"pgd": 0.03, "protocol": protocol, "draws": 400, "device": device}
+    row = attack_module(module, split, factor=factor, **options).row
+    assert row.clean_accuracy == pytest.approx(PHI(margins / deviation).mean(), abs=0.005)
+    assert row.robust_accuracy == pytest.approx(
+        PHI((margins - 0.03 * norm) / deviation).mean(), abs=0.005
+    )
+
+
+def test_an_image_is_dropped_only_when_it_is_all_but_never_right(two_classes):
+    (module, _, factor), _, deviation, _ = two_classes
+    logits = torch.tensor([[[0, 0.1], [0, 3.0], [0, 3.2], [torch.nan, 0]]]) * deviation
+    settled = NoisyTarget(module, CPU, factor=factor).settled(logits, torch.zeros(4).long())
+    assert settled.tolist() == [False, False, True, True]
+
+
+@pytest.mark.parametrize("eps", [0.001, 0.005, 0.05])
+def test_the_bound_on_a_linear_model(two_classes, eps):
+    (module, split, factor), margins, deviation, norm = two_classes
+    point = bound_point(NoisyTarget(module, CPU, factor=factor), split, eps, 0)
+    gap = PHI(margins / deviation) - PHI((margins - eps * norm) / deviation)
+    bound = eps * norm / (math.sqrt(2 * math.pi) * deviation)  # Eq. 2
+    assert point.gap == pytest.approx(gap.mean(), abs=0.002)
+    assert point.bound == pytest.approx(min(1, bound), rel=1e-3)
+    assert 0 < point.gap < point.bound
+
+
+def test_the_default_ends_near_a_hundred_full_steps():
+    module, split = ompcli.load(WCA), sample(64)
+    factor = resolve(WCA).net.logit_noise().detach()
+    default = attack_module(module, split, factor=factor).row
+    full = attack_module(module, split, factor=factor, steps=100, changes={"keep": "last"}).row
+    assert default.robust_accuracy < default.clean_accuracy - 0.3
+    assert default.robust_accuracy < full.robust_accuracy + 0.01
+
+
+def test_the_papers_protocol_is_wcas_and_says_where_it_was_blind(cli):
+    model = resolve(WCA)
+    model.net.layers.linear.weight.data *= 1000
+    model.net.layers.linear.bias.data *= 1000
+    save_folder(Path("loud"), model.config, model.net, "")
+    (row,) = cli("attack loud --protocol paper --limit 40 --json").json["results"]
+    assert (row["protocol"], row["steps"], row["gradient_draws"]) == ("wca", 10, 50)
+    assert row["step_size"] == pytest.approx(0.8 / 255)
+    assert row["zero_gradients"] > 10
+    said = cli("attack loud --protocol paper --limit 40").out
+    assert f"zero gradients on {row['zero_gradients']} of 40 images" in said
+    (honest,) = ompcli.attack("loud", limit=40).results
+    assert honest.robust_accuracy < row["robust_accuracy"] - 0.1
+
+
+def test_a_random_models_figure_follows_the_seed_and_not_the_batch():
+    options = {"fgsm": "2/255", "protocol": "paper", "limit": 40}
+    first, rebatched, reseeded = (
+        ompcli.attack(WCA, **options | change).results[0].robust_accuracy
+        for change in ({}, {"batch_size": 1}, {"seed": 1})
+    )
+    assert first == pytest.approx(rebatched, abs=1e-3)
+    assert first != reseeded
+
+
+def test_the_studies_draw_their_pictures(cli, tiny):
+    points = cli(f"study bound {WCA} --pgd 0,1/255 --limit 20 --json").json["points"]
+    assert points[0] == {"eps": 0, "gap": 0, "bound": 0}
+    assert 0 < points[1]["gap"] < points[1]["bound"]
+    panels = cli("study noise --epochs 2 --json --data", tiny).json["panels"]
+    assert [panel["model"] for panel in panels] == ["iso", "aniso"]
+    assert all(0 < panel["alignment"] < 1 for panel in panels)
+    assert all(Image.open(name).width > 500 for name in ("bound.png", "noise.png"))
+    assert not Path("runs").exists()
