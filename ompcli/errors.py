@@ -16,11 +16,22 @@ class DataUnavailableError(InputError):
     """The data is not on this machine and could not be fetched."""
 
 
+def did_you_mean(name: object, choices: Iterable[str]) -> str:
+    """Return a sentence that suggests the nearest choice, or nothing if none is near."""
+    text = str(name).lower()
+
+    def likeness(choice: str) -> tuple[float, int]:
+        same_places = sum(a == b for a, b in zip(text, choice, strict=False))
+        return difflib.SequenceMatcher(None, text, choice).ratio(), same_places
+
+    nearest = max(choices, key=likeness)
+    return f"did you mean {nearest}? " if likeness(nearest)[0] >= 0.6 else ""
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     """Return the error for a name that is not among the choices, with the nearest that is."""
     names = list(choices)
-    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
-    hint = f"did you mean {nearest[0]}? " if nearest else ""
+    hint = did_you_mean(name, names)
     return InputError(f"unknown {kind} '{name}': {hint}Choose from {', '.join(names)}")
 
 

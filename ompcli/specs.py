@@ -63,7 +63,7 @@ class AttackSpec(Spec):
     loss: Loss
     steps: int
     step_size: float | None
-    """None: a step that falls along a cosine."""
+    """None: a step that falls from twice the radius to 0."""
     restarts: int
     random_start: bool
     """Whether the first run starts at a random point. Restarts always do."""

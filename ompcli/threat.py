@@ -56,9 +56,10 @@ class L2:
         return (clean + torch.where(clipped, delta.sign() * room, scale * delta)).clamp_(0, 1)
 
     def direction(self, gradient: Tensor, points: Tensor) -> Tensor:
-        # A pixel already at 0 or 1 would waste its share of the step.
-        blocked = torch.where(gradient > 0, points >= 1, points <= 0)
-        return _unit(gradient.masked_fill(blocked, 0))
+        # A pixel already at 0 or 1 cannot move, so the others alone make up the step's length.
+        unit = _unit(gradient)
+        blocked = torch.where(unit > 0, points >= 1, points <= 0)
+        return unit / _length(unit.masked_fill(blocked, 0)).clamp_min(1e-2)
 
     def random_point(self, clean: Tensor, draws: Draws, stage: str) -> Tensor:
         length = self.eps * draws.uniform(f"{stage} length", 1, 1, 1)
@@ -78,4 +79,8 @@ def threat_model(norm: Norm, eps: float) -> Threat:
 def _unit(vectors: Tensor) -> Tensor:
     # Scale first: the squares of a very small gradient underflow to a norm of 0.
     vectors = vectors / vectors.abs().amax(_PIXELS, keepdim=True).clamp_min(_TINY)
-    return vectors / vectors.square().sum(_PIXELS, keepdim=True).sqrt().clamp_min(_TINY)
+    return vectors / _length(vectors).clamp_min(_TINY)
+
+
+def _length(vectors: Tensor) -> Tensor:
+    return vectors.square().sum(_PIXELS, keepdim=True).sqrt()

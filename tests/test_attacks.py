@@ -43,7 +43,7 @@ def test_many_class_linear_optimum(norm, eps, dual):
     scores = attack_module(module, split, norm=norm, pgd=eps / 2).scores
     assert 0.2 < standing.float().mean() < 0.8
     assert scores[standing].all()
-    assert scores.sum() - standing.sum() <= 10
+    assert scores.sum() - standing.sum() <= 5
 
 
 def test_l2_optimum_against_the_edge_of_the_range():
@@ -60,7 +60,8 @@ def test_l2_optimum_against_the_edge_of_the_range():
         low, high = torch.where(fits, middle, low), torch.where(fits, high, middle)
     split = as_split(images, labels, 2)
     found = attack_module(module, split, norm="l2", pgd=0.5, changes={"keep": "last"}).images
-    torch.testing.assert_close(found, best, rtol=0, atol=1e-3)
+    gained, most = (((points - images) * uphill).sum((1, 2, 3)) for points in (found, best))
+    torch.testing.assert_close(gained, most, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("kind", [Linf, L2])

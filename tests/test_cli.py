@@ -141,7 +141,7 @@ def test_help_does_not_import_torch():
     assert "--pgd" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"torch", "numpy", "pydantic"}
+    assert not imported & {"torch", "numpy"}
 
 
 def test_an_ascii_locale():

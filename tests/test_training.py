@@ -218,3 +218,22 @@ def test_init_puts_a_wca_head_on_trained_features():
         source.config.preprocessing,
     )
     torch.testing.assert_close(model.net.layers.conv1.weight, source.net.layers.conv1.weight)
+
+
+def test_paths_that_start_parallel_end_orthogonal(tiny):
+    options = {"data": tiny, "omp": "a", "paths": 3, "batch_size": 24, "epochs": 30, "lambda_": 1}
+    assert not plan(**options | {"lambda_": 0}).config.defences["omp"]["close_start"]
+    result = ompcli.train(**options)
+    first = json.loads((result.run / "metrics.jsonl").read_text().splitlines()[0])
+    assert first["max_cosine"] > 0.9
+    assert result.measures["max_cosine"] < 0.1
+
+
+@pytest.mark.parametrize("layer", ["conv1", "block2_2"])
+def test_a_dealt_image_takes_its_own_path(layer):
+    net = build_network(config(omp={"layer": layer, "paths": 3})).eval()
+    images = torch.rand(4, 1, 28, 28)
+    every = net(images)
+    torch.testing.assert_close(
+        net.dealt(images, [2, 0])[0], torch.cat([every[2, :2], every[0, 2:]])
+    )

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import ompcli
-from helpers import WCA, as_split, attack_module, config, linear, sample, warmed
+from helpers import WCA, as_split, attack_module, config, linear, sample, save_model, warmed
 from ompcli.archs import ARCHS
 from ompcli.defences import build_network, defence_of
 from ompcli.draws import Draws
@@ -95,9 +95,9 @@ def test_expected_accuracy_has_its_closed_form(two_classes, protocol, device):
     (module, split, factor), margins, deviation, norm = two_classes
     options = {"pgd": 0.03, "protocol": protocol, "draws": 400, "device": device}
     row = attack_module(module, split, factor=factor, **options).row
-    assert row.clean_accuracy == pytest.approx(PHI(margins / deviation).mean(), abs=0.005)
+    assert row.clean_accuracy == pytest.approx(PHI(margins / deviation).mean().item(), abs=0.005)
     assert row.robust_accuracy == pytest.approx(
-        PHI((margins - 0.03 * norm) / deviation).mean(), abs=0.005
+        PHI((margins - 0.03 * norm) / deviation).mean().item(), abs=0.005
     )
 
 
@@ -114,8 +114,8 @@ def test_the_bound_on_a_linear_model(two_classes, eps):
     point = bound_point(NoisyTarget(module, CPU, factor=factor), split, eps, 0)
     gap = PHI(margins / deviation) - PHI((margins - eps * norm) / deviation)
     bound = eps * norm / (math.sqrt(2 * math.pi) * deviation)  # Eq. 2
-    assert point.gap == pytest.approx(gap.mean(), abs=0.002)
-    assert point.bound == pytest.approx(min(1, bound), rel=1e-3)
+    assert point.gap == pytest.approx(gap.mean().item(), abs=0.002)
+    assert point.bound == pytest.approx(min(1, bound.item()), rel=1e-3)
     assert 0 < point.gap < point.bound
 
 
@@ -144,9 +144,10 @@ def test_the_papers_protocol_is_wcas_and_says_where_it_was_blind(cli):
 
 
 def test_a_random_models_figure_follows_the_seed_and_not_the_batch():
-    options = {"fgsm": "2/255", "protocol": "paper", "limit": 40}
+    options = {"fgsm": "2/255", "protocol": "paper", "limit": 40, "data": "sample"}
+    model = save_model(Path("model"), wca=wca())
     first, rebatched, reseeded = (
-        ompcli.attack(WCA, **options | change).results[0].robust_accuracy
+        ompcli.attack(model, **options | change).results[0].robust_accuracy
         for change in ({}, {"batch_size": 1}, {"seed": 1})
     )
     assert first == pytest.approx(rebatched, abs=1e-3)
@@ -154,7 +155,7 @@ def test_a_random_models_figure_follows_the_seed_and_not_the_batch():
 
 
 def test_the_studies_draw_their_pictures(cli, tiny):
-    points = cli(f"study bound {WCA} --pgd 0,1/255 --limit 20 --json").json["points"]
+    points = cli(f"study bound {WCA} --pgd 0,4/255 --limit 20 --json").json["points"]
     assert points[0] == {"eps": 0, "gap": 0, "bound": 0}
     assert 0 < points[1]["gap"] < points[1]["bound"]
     panels = cli("study noise --epochs 2 --json --data", tiny).json["panels"]

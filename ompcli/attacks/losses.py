@@ -1,5 +1,7 @@
 """What an attack climbs. Each takes logits [members, batch, classes] and gives [batch]."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,7 +18,7 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(logits.transpose(1, 2), targets, reduction="none").mean(0)
 
 
-def soft_margin(logits: Tensor, labels: Tensor) -> Tensor:
+def soft_margin(logits: Tensor, labels: Tensor, sharpness: float = 1.0) -> Tensor:
     """The log-sum-exp of the other logits less the true one, whatever the logits' scale.
 
     Members that are still right weigh most: the plain mean would spend the radius on making wrong
@@ -25,7 +27,7 @@ def soft_margin(logits: Tensor, labels: Tensor) -> Tensor:
     spread = logits.detach().std(-1, keepdim=True)
     true, others = split_logits(logits * torch.where(spread > 0, _SPREAD / spread, 1), labels)
     weights = functional.logsigmoid(true - others.amax(-1)).detach().softmax(0)
-    return (weights * (others.logsumexp(-1) - true)).sum(0)
+    return (weights * ((sharpness * others).logsumexp(-1) / sharpness - true)).sum(0)
 
 
-LOSSES = {"margin": soft_margin, "ce": cross_entropy}
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"margin": soft_margin, "ce": cross_entropy}

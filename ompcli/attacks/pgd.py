@@ -1,17 +1,16 @@
 """FGSM and PGD on a target."""
 
-import math
-
 from torch import Tensor
 
 from ompcli.attacks.ascent import Ascent, Reading, ascend
-from ompcli.attacks.losses import LOSSES
+from ompcli.attacks.losses import LOSSES, soft_margin
 from ompcli.devices import exact_float32, has_bfloat16
 from ompcli.draws import Draws
 from ompcli.specs import AttackSpec
 from ompcli.targets.target import Target
 from ompcli.threat import threat_model
 
+_SHARPNESS = 10.0
 _BFLOAT16_FROM = 4 / 255
 """bfloat16 rounds a bright pixel by up to half a level, which would blur a smaller radius."""
 
@@ -44,7 +43,10 @@ def pgd(
         if bfloat16 and settled.any():
             exact = target.logits(points.detach()[settled])
             settled = settled.masked_scatter(settled, target.settled(exact, wanted[settled]))
-        return Reading(loss(logits, wanted), target.harm(logits.detach(), wanted), settled)
+        # Early steps push towards all near rivals at once, late ones towards the nearest.
+        late = spec.loss == "margin" and 2 * step >= spec.steps
+        climbed = soft_margin(logits, wanted, _SHARPNESS) if late else loss(logits, wanted)
+        return Reading(climbed, target.harm(logits.detach(), wanted), settled)
 
     random = spec.random_start or restart > 0
     start = threat.random_point(clean, draws, f"start {restart}") if random else clean
@@ -64,4 +66,4 @@ def step_sizes(spec: AttackSpec) -> list[float]:
     """Long steps first, which break most images at once; then short ones, which refine."""
     if spec.step_size is not None:
         return [spec.step_size] * spec.steps
-    return [spec.eps * (1 + math.cos(math.pi * k / spec.steps)) for k in range(spec.steps)]
+    return [2 * spec.eps * (1 - step / spec.steps) ** 2 for step in range(spec.steps)]

@@ -1,6 +1,5 @@
 """Resolves --data to labelled images, and checks that they fit a model."""
 
-import difflib
 from pathlib import Path
 
 import torch
@@ -9,7 +8,7 @@ from ompcli.data.arrays import read_npz
 from ompcli.data.folders import list_images, natural_shape, read_images
 from ompcli.data.named import NAMED, read_named
 from ompcli.data.split import Split, draw_across_classes, numbered_classes
-from ompcli.errors import DataUnavailableError, InputError
+from ompcli.errors import DataUnavailableError, InputError, did_you_mean
 from ompcli.specs import ModelConfig
 
 
@@ -49,8 +48,7 @@ def load_split(
         )
         index = draw_across_classes(labels, limit, seed)
     else:
-        nearest = difflib.get_close_matches(str(data).lower(), NAMED, n=1)
-        hint = f"did you mean {nearest[0]}? " if nearest else ""
+        hint = did_you_mean(data, NAMED)
         raise DataUnavailableError(
             f"there is no data at '{data}': {hint}Give --data a folder, an .npz file or one of "
             f"{', '.join(NAMED)}; --data sample needs no network"

@@ -63,6 +63,11 @@ class Defence(Spec):
         """A few words for a table."""
         return "plain"
 
+    @property
+    def in_force_from(self) -> float:
+        """The share of a run until which the defence is being phased in: no such epoch is kept."""
+        return 0.0
+
     def modify(self, layers: Layers) -> Layers:
         """Return the architecture with this defence built in."""
         return layers
@@ -93,6 +98,10 @@ class Combined(Defence):
     @property
     def label(self) -> str:
         return " + ".join(part.label for part in self.parts)
+
+    @property
+    def in_force_from(self) -> float:
+        return max(part.in_force_from for part in self.parts)
 
     def modify(self, layers: Layers) -> Layers:
         for part in self.parts:

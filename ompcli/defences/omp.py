@@ -26,6 +26,11 @@ def omp_layer(arch: str, position: str) -> str:
     return {"a": _FIRST, "b": find_arch(arch).middle, "c": "linear"}[position]
 
 
+def can_start_close(layer: str, weight: float, peak_rate: float, steps: int) -> bool:
+    """Whether a run is long enough, at this penalty, to part paths that start together."""
+    return layer != _FIRST or weight * peak_rate * steps >= 4
+
+
 class Omp(Defence):
     layer: str
     paths: Annotated[int, Field(ge=1, le=1000)] = 10
@@ -43,6 +48,10 @@ class Omp(Defence):
     @property
     def label(self) -> str:
         return f"OMP at {self.layer}"
+
+    @property
+    def in_force_from(self) -> float:
+        return _PARTED if self._starts_parallel else 0.0
 
     def modify(self, layers: Layers) -> Layers:
         sites = [name for name, layer in layers.items() if _weights(layer)]

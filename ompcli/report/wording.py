@@ -43,7 +43,7 @@ def method(row: Row) -> str:
     parts = [f"on {_LOSSES[row.loss]}"]
     if row.attack == "pgd":
         if row.step_size is None:
-            parts.append("steps that fall along a cosine from twice the radius")
+            parts.append("steps that fall from twice the radius")
         elif row.protocol == "wca" and row.step_size == row.eps / 10:
             parts.append("steps of a tenth of the radius")
         else:

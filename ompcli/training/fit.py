@@ -57,7 +57,10 @@ def fit(
                 f"{recipe.lr:g}, or a smaller --lambda"
             )
         score, figures = validate(trainer, validation) if validation else (0.0, {})
-        if score >= history.kept_score:
+        if (
+            score >= history.kept_score
+            and epoch + 1 > trainer.defence.in_force_from * recipe.epochs
+        ):
             history.kept_epoch, history.kept_score = epoch + 1, score
             history.kept_weights = copy.deepcopy(net.state_dict())
         line = {"epoch": epoch + 1, "lr": recipe.rate(epoch, 0.5), "loss": loss} | figures

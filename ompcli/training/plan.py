@@ -11,7 +11,7 @@ from ompcli.data import is_named, load_split
 from ompcli.data.named import NAMED
 from ompcli.data.split import Split
 from ompcli.defences.base import Defence
-from ompcli.defences.omp import Omp, omp_layer
+from ompcli.defences.omp import Omp, can_start_close, omp_layer
 from ompcli.defences.wca import Wca
 from ompcli.errors import InputError
 from ompcli.options import TrainOptions, command_line, complete, flag, given
@@ -98,7 +98,7 @@ def make_plan(chosen: dict[str, Any]) -> Plan:
         arch=options["arch"],
         classes=train.classes,
         preprocessing=_inherited(preprocessing, init) if init else preprocessing,
-        defences=_defences(options, recipe, len(train.classes)),
+        defences=_defences(options, recipe, train),
         data=data if is_named(data) else None,
         training={
             "command": command_line("train", [], chosen | names),
@@ -142,8 +142,9 @@ def _recipe(options: TrainOptions) -> Recipe:
     return make_recipe(options, eps, flips=bool(named and named.flips))
 
 
-def _defences(options: TrainOptions, recipe: Recipe, classes: int) -> dict[str, dict[str, Any]]:
+def _defences(options: TrainOptions, recipe: Recipe, train: Split) -> dict[str, dict[str, Any]]:
     defences: dict[str, Defence] = {}
+    classes, steps = len(train.classes), recipe.epochs * len(train) // recipe.batch_size
     if options["wca"]:
         defences["wca"] = Wca(
             noise=options["wca"],
@@ -158,7 +159,8 @@ def _defences(options: TrainOptions, recipe: Recipe, classes: int) -> dict[str, 
             paths=options["paths"],
             weight=options["lambda_"],
             shared_statistics=recipe.as_published,
-            close_start=not recipe.all_paths,
+            close_start=not recipe.all_paths
+            and can_start_close(layer, options["lambda_"], recipe.lr, steps),
         )
     return {name: defence.model_dump() for name, defence in defences.items()}
 
