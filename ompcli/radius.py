@@ -24,6 +24,8 @@ def format_radius(radius: float) -> str:
     levels = round(radius * 255)
     if 0 < levels < 255 and math.isclose(radius * 255, levels):
         return f"{levels}/255"
+    if 0 < radius * 255 < 1 and math.isclose(radius * 255, round(radius * 255, 2)):
+        return f"{radius * 255:g}/255"
     return "1.0" if radius == 1 else f"{radius:g}"
 
 

@@ -37,7 +37,7 @@ class Row(AttackSpec):
     every_path_accuracy: float | None = None
     """For path "random": the share of images that stay right on every path."""
     zero_gradients: int
-    """Images on which the attack's first gradient was zero or not finite."""
+    """Images on which every run of the attack began at a zero or non-finite gradient."""
     seconds: float
     kept: bool = False
     """Whether `compare` took the row from its kept results."""

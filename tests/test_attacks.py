@@ -156,3 +156,13 @@ def test_the_attack_on_random_paths_moves_on_from_a_broken_one():
     expected_loss = attack_module(module, split, paths=("random",), pgd=0.1, loss="ce").row
     assert (ours.clean_accuracy, ours.robust_accuracy) == (1, 0)
     assert expected_loss.robust_accuracy == 0.5
+
+
+def test_a_flat_spot_does_not_stop_the_default():
+    def gated(pixels):
+        lead = (pixels - 0.51).relu().sum(1) - 0.1
+        return torch.stack([torch.zeros_like(lead), lead], 1)
+
+    split = as_split(torch.full((5, 1, 4, 4), 0.5), torch.zeros(5, dtype=torch.long), 2)
+    row = attack_module(Then(nn.Flatten(), gated), split, pgd=0.1).row
+    assert (row.clean_accuracy, row.robust_accuracy, row.zero_gradients) == (1, 0, 0)

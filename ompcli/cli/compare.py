@@ -12,7 +12,7 @@ _MODELS = "The models. Each is tested against the first."
 @flags.with_attack_flags
 def compare(
     context: typer.Context,
-    models: Annotated[list[str], typer.Argument(help=_MODELS, metavar="MODEL...")],
+    models: Annotated[list[str], typer.Argument(help=_MODELS, metavar="MODEL")],
     format: Annotated[
         str | None, option("table (default), markdown, latex or csv.", metavar="NAME")
     ] = None,

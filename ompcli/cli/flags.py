@@ -18,7 +18,7 @@ def option(text: str, *names: str, metavar: str | None = None, panel: str | None
 
 
 _MODEL = "A run folder, a zoo name or an OMP authors' .pth file. Default: the last run."
-ModelArgument = Annotated[str | None, typer.Argument(help=_MODEL, metavar="[MODEL]")]
+ModelArgument = Annotated[str | None, typer.Argument(help=_MODEL, metavar="MODEL")]
 
 _SETS = (
     "cifar10, cifar100, fashion-mnist, mnist, svhn, sample, a folder of class folders or an .npz."

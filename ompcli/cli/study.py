@@ -17,7 +17,7 @@ Out = Annotated[
 @app.command()
 def noise(
     context: typer.Context,
-    models: Annotated[list[str] | None, typer.Argument(help=_MODELS, metavar="[MODEL]...")] = None,
+    models: Annotated[list[str] | None, typer.Argument(help=_MODELS, metavar="MODEL")] = None,
     epochs: Annotated[int | None, option("For that training. Default: 8.", metavar="N")] = None,
     out: Out = None,
     json: flags.Json = False,
@@ -34,7 +34,9 @@ def noise(
 def bound(
     context: typer.Context,
     model: flags.ModelArgument = None,
-    pgd: Annotated[str | None, option("The radii. Default: 0..8/255.", metavar="EPS")] = None,
+    pgd: Annotated[
+        str | None, option("The radii. Default: eight, from 0 to 8/255.", metavar="EPS")
+    ] = None,
     out: Out = None,
     json: flags.Json = False,
     data: flags.Data = None,

@@ -13,9 +13,7 @@ _TARGETS = "The models to score, ONNX files too. Default: the source's own paths
 def transfer(
     context: typer.Context,
     source: Annotated[str, typer.Argument(help="The model to attack.", metavar="SOURCE")],
-    targets: Annotated[
-        list[str] | None, typer.Argument(help=_TARGETS, metavar="[TARGET]...")
-    ] = None,
+    targets: Annotated[list[str] | None, typer.Argument(help=_TARGETS, metavar="TARGET")] = None,
     source_path: Annotated[
         str | None,
         option("The path to attack. Default: 0, or each with no target.", metavar="WHICH"),

@@ -55,11 +55,14 @@ def judge_attack(
     clean, labels, draws = pool.images(), pool.labels, Draws(seed, pool.index)
     images, logits = clean.clone(), clean_logits.clone()
     blind = torch.zeros_like(labels, dtype=torch.bool)
-    for restart in range(spec.restarts if spec.eps > 0 else 0):
-        # Under the "last" rule no image is dropped, and the clean one is not a candidate.
-        last = spec.keep == "last"
+    # Under the "last" rule no image is dropped, and the clean one is not a candidate.
+    last = spec.keep == "last"
+    # Where the gradient was zero, the default PGD has one more run, from a random point.
+    runs = spec.restarts + (spec.attack == "pgd" and not last)
+    for restart in range(runs if spec.eps > 0 else 0):
         forced = last and restart == 0
-        rows = (last | ~target.settled(logits, labels)).nonzero()[:, 0]
+        in_play = last | ~target.settled(logits, labels)
+        rows = (in_play if restart < spec.restarts else in_play & blind).nonzero()[:, 0]
         if len(rows) == 0:
             break
         wanted = labels[rows]
@@ -68,6 +71,5 @@ def judge_attack(
         scored = target.logits(proposal.images)
         worse = forced | (target.harm(scored, wanted) >= target.harm(logits[:, rows], wanted))
         images[rows[worse]], logits[:, rows[worse]] = proposal.images[worse], scored[:, worse]
-        if restart == 0:
-            blind[rows] = proposal.blind
+        blind[rows] = proposal.blind & (blind[rows] | (restart == 0))
     return Verdict(images, logits, blind)

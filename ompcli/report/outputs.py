@@ -26,13 +26,13 @@ class Outputs:
     ) -> list[Path]:
         if not (self.report or self.plot):
             return []
-        from ompcli.report.plots import result_figure  # matplotlib takes half a second to import.
+        from ompcli.report.plots import result_figures  # matplotlib is slow to import.
 
-        figure = result_figure(result)
+        figures = result_figures(result)
         if self.plot:
-            write_figure(figure, self.plot)
+            write_figure(next(iter(figures.values())), self.plot)
         if self.report:
-            write_text(self.report, html_page(result, command, figure, galleries()))
+            write_text(self.report, html_page(result, command, figures, galleries()))
         return [file for file in (self.report, self.plot) if file]
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from ompcli.report.grids import is_matrix, sheet
+from ompcli.report.grids import sheet
 from ompcli.results import AttackResult, CompareResult, TransferResult
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Gallery:
 
 
 def html_page(
-    result: AttackResult, command: str, figure: "Figure", galleries: list[Gallery]
+    result: AttackResult, command: str, figures: dict[str, "Figure"], galleries: list[Gallery]
 ) -> str:
     import jinja2
 
@@ -49,14 +49,14 @@ def html_page(
     environment.filters |= {"picture": _picture, "change": _change}
     first = result.results[0]
     titles = {CompareResult: "Comparison", TransferResult: f"Transfer from {first.source}"}
-    plot = io.BytesIO()
-    save(figure, plot, "png")
+    plots = []
+    for heading, figure in figures.items():
+        save(figure, png := io.BytesIO(), "png")
+        plots.append((heading, round(100 * figure.get_figwidth()), _data_url(png)))
     return environment.get_template("page.html").render(
         title=titles.get(type(result), f"Attack on {first.model}"),
         sheet=sheet(result),
-        plot=_data_url(plot),
-        plot_width=round(90 * figure.get_figwidth()),
-        is_matrix=is_matrix(result.results),
+        plots=plots,
         galleries=galleries,
         command=command,
         versions=", ".join(f"{name} {version(name)}" for name in ("ompcli", "torch")),

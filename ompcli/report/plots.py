@@ -15,9 +15,13 @@ from ompcli.results import AttackResult, CompareResult, Row
 Lines = dict[str, dict[float, list[float]]]
 """Each line's accuracies at each radius. Several at one radius make a band."""
 
+_ATTACKED = " (attacked)"
 
-def result_figure(result: AttackResult) -> Figure:
-    return heat_maps(result.results) if is_matrix(result.results) else curves(result)
+
+def result_figures(result: AttackResult) -> dict[str, Figure]:
+    """Return the plots by their headings, the main one first."""
+    figures = {"Transfer matrix": heat_maps(result.results)} if is_matrix(result.results) else {}
+    return figures | {"Accuracy against radius": curves(result)}
 
 
 def curves(result: AttackResult) -> Figure:
@@ -26,6 +30,7 @@ def curves(result: AttackResult) -> Figure:
     if isinstance(result, CompareResult):
         names = {model: entry.name for entry in result.entries for model in entry.models}
     short = short_names(list(names.values()))
+    in_turn = is_matrix(result.results)
     attacks = defaultdict(list)
     for row in result.results:
         attacks[attack_title(row, radius=False)].append(row)
@@ -33,9 +38,8 @@ def curves(result: AttackResult) -> Figure:
     for axes, (title, rows) in zip(grid, attacks.items(), strict=True):
         lines: Lines = defaultdict(lambda: defaultdict(list))
         for row in rows:
-            name = (
-                short[names[row.model]] if len(names) > 1 or row.path is None else _path_name(row)
-            )
+            several = len(names) > 1 or row.path is None
+            name = short[names[row.model]] if several else _path_name(row, in_turn)
             lines[name][row.eps].append(100 * row.robust_accuracy)
             lines[name][0].append(100 * row.clean_accuracy)
         _draw_lines(axes, lines)
@@ -58,25 +62,28 @@ def heat_maps(rows: Sequence[Row]) -> Figure:
     for axes, group in zip(grid, groups, strict=True):
         sources, targets, shares = matrix(group)
         values = 100 * np.array(shares)
-        image = axes.imshow(values, vmin=0, vmax=100, cmap="viridis", aspect="auto")
+        # A scale of at least 20 points shows the pattern, and does not make one out of noise.
+        low = min(80, 10 * (values.min() // 10))
+        high = max(low + 20, values.max())
+        image = axes.imshow(values, vmin=low, vmax=high, cmap="viridis", aspect="auto")
         axes.set(title=attack_title(group[0]), xlabel="scored on", ylabel="made on path")
         upright = max(map(len, targets)) > 3
         axes.set_xticks(range(len(targets)), map(plain, targets), rotation=90 * upright)
         axes.set_yticks(range(len(sources)), sources)
         axes.grid(False)
         for (line, column), value in np.ndenumerate(values if len(targets) <= 16 else values[:0]):
-            colour = "white" if value < 55 else "black"
+            colour = "white" if value < (low + high) / 2 else "black"
             axes.text(column, line, f"{value:.0f}", ha="center", va="center", color=colour, size=9)
         figure.colorbar(image, ax=axes, label="accuracy, %")
     return figure
 
 
-def _path_name(row: Row) -> str:
+def _path_name(row: Row, in_turn: bool) -> str:
+    attacked = row.source == row.model and row.source_path == row.path
+    if in_turn:
+        return f"own path{_ATTACKED}" if attacked else "other paths"
     name = f"path {row.path}" if isinstance(row.path, int) else str(row.path)
-    return name + _ATTACKED * (row.source == row.model and row.source_path == row.path)
-
-
-_ATTACKED = " (attacked)"
+    return name + _ATTACKED * attacked
 
 
 def _draw_lines(axes: Axes, lines: Lines) -> None:
@@ -89,4 +96,4 @@ def _draw_lines(axes: Axes, lines: Lines) -> None:
 
 
 def _columns(lines: Lines) -> int:
-    return max(1, min(5, 60 // (8 + max(map(len, lines)))))
+    return max(1, min(5, 72 // (6 + max(map(len, lines)))))

@@ -30,7 +30,7 @@ _DRAWS = 1000
 def study_bound(
     model: str | Path | None = None,
     *,
-    pgd: Radii = "0..8/255",
+    pgd: Radii = "0,0.1/255,0.25/255,0.5/255,1/255,2/255,4/255,8/255",
     out: str | Path = "bound.png",
     progress: Progress = silent,
     **options: Unpack[CommonOptions],

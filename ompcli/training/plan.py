@@ -71,14 +71,17 @@ def settled(chosen: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in (options | filled).items() if name != "device"}
 
 
-def make_plan(chosen: dict[str, Any]) -> Plan:
-    """Load the data and describe the model, for options that `canonical` gave."""
+def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> Plan:
+    """Load the data and describe the model, for options that `canonical` gave.
+
+    A resumed run passes the `values` that it began with, in case a default has changed since.
+    """
     for name, others in _NEEDS.items():
         if chosen.get(name, False) is not False and not chosen.keys() & others:
             raise InputError(f"{flag(name)} has no effect without {flag(others[0])}: add that")
     if {"omp", "omp_at"} <= chosen.keys():
         raise InputError("--omp and --omp-at both place the block: give one of them")
-    values = settled(chosen)
+    values = settled(chosen) | (values or {})
     options = complete(TrainOptions, values)
     recipe, data, seed = _recipe(options), values["data"], options["seed"]
     init = resolve(options["init"]) if options["init"] else None

@@ -72,7 +72,7 @@ def run_training(
         out, chosen = earlier[0], earlier[1].options
     elif out:
         check_unused(out)
-    plan = make_plan(chosen)
+    plan = make_plan(chosen, earlier[1].settled if earlier else None)
     if earlier and earlier[1].data_digest != plan.record.data_digest:
         raise InputError(f"the training data has changed since {out} began: give a new --out")
 
