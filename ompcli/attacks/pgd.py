@@ -35,9 +35,8 @@ def pgd(
         if not keep_worst:
             if spec.gradient_draws:
                 stage = f"gradient {restart} {step}"
-                logits = target.sample(logits, draws[rows], stage, spec.gradient_draws).flatten(
-                    0, 1
-                )
+                drawn = target.sample(logits, draws[rows], stage, spec.gradient_draws)
+                logits = drawn.flatten(0, 1)
             return Reading(loss(logits, wanted))
         settled = target.settled(logits.detach(), wanted)
         if bfloat16 and settled.any():

@@ -44,7 +44,9 @@ def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
         TimeRemainingColumn(),
         "left",
     )
-    bar = Progress(*columns, console=err, transient=True, speed_estimate_period=300)
+    bar = Progress(
+        *columns, console=err, transient=True, redirect_stdout=False, speed_estimate_period=300
+    )
 
     def hide_bar() -> None:
         if bar.live.is_started:

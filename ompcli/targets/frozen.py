@@ -50,6 +50,6 @@ def freeze(module: Module) -> Module:
             layer, norm = layers[at - 1], layers[at]
             if isinstance(layer, nn.Conv2d | nn.Linear) and isinstance(norm, nn.BatchNorm2d):
                 fuse = fuse_conv_bn_eval if isinstance(layer, nn.Conv2d) else fuse_linear_bn_eval
-                layers[at - 1] = fuse(layer, norm)  # type: ignore[arg-type, type-var]
+                layers[at - 1] = fuse(layer, norm)  # type: ignore[type-var]
                 del layers[at]
     return module.requires_grad_(False)
