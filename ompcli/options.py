@@ -42,7 +42,7 @@ class TrainOptions(CommonOptions, total=False):
     all_paths: Annotated[bool, Field(default=False)]
     """As in the paper: independent paths, each of which sees every image."""
     wca: Annotated[Literal["aniso", "iso"] | None, Unset]
-    wca_loss: Annotated[Literal["slides", "code", "centred"], Field(default="slides")]
+    wca_loss: Annotated[Literal["slides", "code"], Field(default="slides")]
     wca_features: Annotated[Count | None, Field(default=None, le=4096)]
     """The bottleneck's width: by default 32, or 256 for more than 10 classes."""
     init: Annotated[str | Path | None, Unset]

@@ -161,13 +161,14 @@ class BoundStudy(BaseModel):
 
 
 class NoisePanel(BaseModel):
-    model: str
+    noise: str
     clean_accuracy: float
     alignment: float
     """The mean over classes of w^T Sigma w / (|w|^2 trace Sigma). 0.5 is no alignment."""
 
 
 class NoiseStudy(BaseModel):
+    model: str
     panels: list[NoisePanel]
     file: Path
 

@@ -46,7 +46,6 @@ from ompcli.cli import app
         (f"transfer {WCA}", "name a target"),
         (f"compare {OMP} --format tex", "did you mean latex?"),
         (f"study bound {OMP}", "has no noise"),
-        (f"study noise {WCA}", "--wca-features 2"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(cli, line, message):

@@ -50,14 +50,12 @@ def test_logit_space_draws_have_the_law_of_the_layers_own(noise):
     assert (covariance(net).tril(-1) == 0).all() == (noise == "iso")
 
 
-@pytest.mark.parametrize("form", ["slides", "code", "centred"])
+@pytest.mark.parametrize("form", ["slides", "code"])
 def test_the_forms_of_the_loss(form):
     model = config(wca=wca(loss=form))
     net = build_network(model)
     weights = net.layers.linear.weight
-    variances = torch.stack(
-        [w @ covariance(net) @ w for w in weights - weights.mean(0) * (form == "centred")]
-    )
+    variances = torch.stack([w @ covariance(net) @ w for w in weights])
     alignment = variances.sum().log() if form == "code" else variances.log().sum()
     decayed = (weights, net.layers.linear.bias, net.noise.root)
     decay = 1e-4 / 2 * sum(parameter.square().sum() for parameter in decayed)
@@ -154,12 +152,12 @@ def test_a_random_models_figure_follows_the_seed_and_not_the_batch():
     assert first != reseeded
 
 
-def test_the_studies_draw_their_pictures(cli, tiny):
+def test_the_studies_draw_their_pictures(cli):
     points = cli(f"study bound {WCA} --pgd 0,4/255 --limit 20 --json").json["points"]
     assert points[0] == {"eps": 0, "gap": 0, "bound": 0}
     assert 0 < points[1]["gap"] < points[1]["bound"]
-    panels = cli("study noise --epochs 2 --json --data", tiny).json["panels"]
-    assert [panel["model"] for panel in panels] == ["iso", "aniso"]
-    assert all(0 < panel["alignment"] < 1 for panel in panels)
+    panels = cli(f"study noise {WCA} --limit 500 --json").json["panels"]
+    assert [panel["noise"] for panel in panels] == ["iso", "aniso"]
+    assert all(panel["clean_accuracy"] > 0.3 for panel in panels)
     assert all(Image.open(name).width > 500 for name in ("bound.png", "noise.png"))
     assert not Path("runs").exists()

@@ -8,7 +8,6 @@ from ompcli.cli.output import run
 
 app = typer.Typer(help="Draw the WCA slides' two studies.")
 
-_MODELS = "Models trained with --wca-features 2. Default: train an iso and an aniso one on sample."
 Out = Annotated[
     str | None, option("A .png, .svg or .pdf file. Default: STUDY.png.", metavar="FILE")
 ]
@@ -17,8 +16,7 @@ Out = Annotated[
 @app.command()
 def noise(
     context: typer.Context,
-    models: Annotated[list[str] | None, typer.Argument(help=_MODELS, metavar="MODEL")] = None,
-    epochs: Annotated[int | None, option("For that training. Default: 8.", metavar="N")] = None,
+    model: flags.ModelArgument = None,
     out: Out = None,
     json: flags.Json = False,
     data: flags.Data = None,
@@ -26,8 +24,8 @@ def noise(
     device: flags.Device = None,
     seed: flags.Seed = None,
 ) -> None:
-    """Isotropic against anisotropic noise, on a 2-D bottleneck."""
-    run("study_noise", context.params, "models")
+    """Isotropic against anisotropic noise, in 2-D, on a model's features."""
+    run("study_noise", context.params)
 
 
 @app.command()

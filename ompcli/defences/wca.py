@@ -59,7 +59,7 @@ class Wca(Defence):
     noise: Literal["aniso", "iso"]
     features: Annotated[int, Field(ge=1, le=4096)]
     """The width of the bottleneck that the noise is added to."""
-    loss: Literal["slides", "code", "centred"] = "slides"
+    loss: Literal["slides", "code"] = "slides"
     trace: Annotated[float, Field(gt=0)] | None = None
     """The trace of the covariance at which its decay balances the alignment term.
 
@@ -92,8 +92,6 @@ class Wca(Defence):
         noise, factors = net.noise, net.logit_noise()
         assert noise is not None
         assert factors is not None
-        if self.loss == "centred":
-            factors = factors - factors.mean(1, keepdim=True)
         variances = factors.square().sum(-1)  # w_i^T Sigma w_i, for each path and class
         if self.loss == "code":
             variances = variances.sum(-1, keepdim=True)

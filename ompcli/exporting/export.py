@@ -73,7 +73,7 @@ def export(
         inputs = [torch.rand(64, *loaded.config.preprocessing.shape, generator=generator)]
     progress(Note(f"Model: {loaded.describe()}"))
 
-    module = classifier(loaded.net, path)
+    module: nn.Module = classifier(loaded.net, path)
     if noise and factor is not None:
         module = WithNoise(module, factor[0])
         inputs.append(torch.randn(len(inputs[0]), factor.shape[-1], generator=generator))

@@ -78,9 +78,9 @@ def _bound(result: BoundStudy) -> RenderableType:
 
 @render.register
 def _noise(result: NoiseStudy) -> RenderableType:
-    table = new_table("model", "clean", "alignment")
+    table = new_table("noise", "clean", "alignment")
     for panel in result.panels:
-        table.add_row(Text(panel.model), percent(panel.clean_accuracy), f"{panel.alignment:.2f}")
+        table.add_row(panel.noise, percent(panel.clean_accuracy), f"{panel.alignment:.2f}")
     note = Text("Alignment: the share of the noise's variance along a class's weights.", "dim")
     return Group("", table, "", note, Text(f"Wrote {result.file}"))
 

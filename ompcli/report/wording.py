@@ -92,7 +92,7 @@ def _noise(row: Row) -> str:
     if not row.gradient_draws:
         return f"{scored}; the attack aims at its noise-free logits."
     return (
-        f"{scored}; each gradient of {attack_name(row)}{_paper(row)}, takes {row.gradient_draws}."
+        f"{scored}; under {row.protocol.upper()}'s protocol a gradient takes {row.gradient_draws}."
     )
 
 

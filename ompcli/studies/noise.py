@@ -1,87 +1,97 @@
 """ompcli.study_noise: isotropic against anisotropic noise, on a bottleneck of two features."""
 
-import tempfile
+from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Literal, Unpack
 
 import torch
+from torch import nn
 
-from ompcli.archs.layers import alternatives
-from ompcli.defences import defence_of
+from ompcli.archs.layers import Classifier
+from ompcli.archs.network import Network
+from ompcli.data.split import Split
+from ompcli.defences.wca import Wca
 from ompcli.devices import pick_device
-from ompcli.errors import InputError
 from ompcli.evaluation.evaluate import clean_accuracies, clean_logits
 from ompcli.files import output_path
 from ompcli.options import CommonOptions, complete
-from ompcli.progress import Progress, silent
+from ompcli.progress import Advance, Note, Progress, silent
 from ompcli.report.outputs import PLOT_KINDS, write_figure
 from ompcli.report.studies import Bottleneck, noise_figure
 from ompcli.results import NoisePanel, NoiseStudy
-from ompcli.store.model import TorchModel
 from ompcli.store.resolve import resolve
+from ompcli.targets.frozen import classifier
 from ompcli.targets.paths import select
 from ompcli.targets.target import Target
-from ompcli.training.train import run_training
+from ompcli.training.recipes import PAPER_RECIPES
+from ompcli.training.trainer import Trainer, seed_stage
+
+_STEPS = 4000
+_CPU = torch.device("cpu")
 
 
 def study_noise(
-    *models: str | Path,
-    epochs: int = 8,
+    model: str | Path | None = None,
+    *,
     out: str | Path = "noise.png",
     progress: Progress = silent,
     **options: Unpack[CommonOptions],
 ) -> NoiseStudy:
-    """Draw the features, the class weights and the noise of WCA models with a 2-D bottleneck.
+    """Train an isotropic and an anisotropic WCA head with two features, and draw both.
 
     Args:
-        *models: Models trained with `wca_features=2`. With none, an isotropic and an anisotropic
-            one are trained by the authors' recipe, on the sample data unless `data` is given.
-        epochs: For that training.
+        model: Any model, as for `attack`. The heads sit on the frozen features of its first path.
         out: A .png, .svg or .pdf file.
         progress: Called with each `Note` and `Advance`.
-        **options: `data`, `limit`, `batch_size`, `device` and `seed`.
+        **options: `data`, `limit` (2,000 by default), `batch_size`, `device` and `seed`.
     """
     options = complete(CommonOptions, options)
-    file = output_path(out, *PLOT_KINDS)
-    loaded = [(str(model), resolve(model)) for model in models]
-    if not models:
-        recipe = {
-            "recipe": "paper",
-            "wca_features": 2,
-            "epochs": epochs,
-            **options,
-            "data": options["data"] or "sample",
-        }
-        with tempfile.TemporaryDirectory(prefix="ompcli-") as scratch:
-            for kind in ("iso", "aniso"):
-                folder = Path(scratch, kind)
-                run_training(
-                    folder, False, progress, recipe | {"wca": kind}, remember=False, attacked=1
-                )
-                loaded.append((kind, resolve(folder)))
-    pairs = [_look(name, model, options) for name, model in loaded]
-    write_figure(noise_figure([picture for picture, _ in pairs]), file)
-    return NoiseStudy(panels=[panel for _, panel in pairs], file=file)
+    device, seed = pick_device(options["device"]), options["seed"]
+    file, loaded = output_path(out, *PLOT_KINDS), resolve(model)
+    limit = options["limit"] or 2000
+    splits = [loaded.load_data(options["data"], part, limit, seed) for part in ("train", "test")]
+    progress(Note(f"Model: {loaded.describe()}"))
+    body = Target(classifier(loaded.net, 0)[:-1].to(device), device, options["batch_size"])
+    train, test = (
+        replace(split, pixels=clean_logits(body, split, progress)[0, :, :, None, None])
+        for split in splits
+    )
+    with torch.random.fork_rng(devices=[]):
+        looks = [
+            _look(kind, _head(kind, train, seed, progress), test, seed) for kind in ("iso", "aniso")
+        ]
+    write_figure(noise_figure([picture for picture, _ in looks]), file)
+    return NoiseStudy(model=loaded.name, panels=[panel for _, panel in looks], file=file)
+
+
+def _head(kind: Literal["iso", "aniso"], features: Split, seed: int, progress: Progress) -> Network:
+    seed_stage(seed, 0)
+    defence = Wca(noise=kind, features=2)
+    last = Classifier(features.shape[0], len(features.classes))
+    layers = defence.modify({"flatten": nn.Flatten(), "linear": last})
+    del layers["bottleneck_relu"]  # It would leave two features one quadrant, or none.
+    recipe = PAPER_RECIPES["wca"]
+    epochs = max(3, _STEPS // -(-len(features) // recipe.batch_size))
+    recipe = replace(recipe, epochs=epochs, lr=0.1, augment="none")
+    trainer = Trainer(Network(layers), defence, recipe, features)
+    for epoch in range(epochs):
+        progress(Advance(f"training the {kind} head", epoch, epochs))
+        trainer.epoch(epoch, lambda share: None)
+    return trainer.net.eval()
 
 
 @torch.no_grad()
-def _look(name: str, model: TorchModel, options: CommonOptions) -> tuple[Bottleneck, NoisePanel]:
-    net, device, seed = model.net, pick_device(options["device"]), options["seed"]
-    if net.noise is None or len(net.noise.factor()) != 2:
-        raise InputError(f"{name} has no 2-D noise: train it with --wca and --wca-features 2")
-    split = model.load_data(options["data"], "test", options["limit"] or 1000, seed)
-    target = select(net, 0, device, options["batch_size"]).whole.target
-    assert isinstance(target.module, torch.nn.Sequential)
-    features = clean_logits(Target(target.module[:-1], device, target.batch_size), split)[0]
-    (clean,) = clean_accuracies(target, split, seed)
-    weights, factor = alternatives(net.layers[-1])[0].get_parameter("weight"), net.noise.factor()
+def _look(kind: str, head: Network, features: Split, seed: int) -> tuple[Bottleneck, NoisePanel]:
+    assert head.noise is not None
+    (clean,) = clean_accuracies(select(head, 0, _CPU).whole.target, features, seed)
+    weights, factor = head.layers[-1].get_parameter("weight"), head.noise.factor()
     along = (weights @ factor).square().sum(1) / (weights.square().sum(1) * factor.square().sum())
     picture = Bottleneck(
-        title=f"{defence_of(model.config).label}: {clean:.1%} right",
-        classes=split.classes,
-        features=features.numpy(),
-        labels=split.labels.numpy(),
-        weights=weights.numpy(),
+        title=f"{kind.capitalize()}tropic noise: {clean:.1%} right",
+        classes=features.classes,
+        features=head.layers[:-1](features.pixels).numpy(),
+        labels=features.labels.numpy(),
+        weights=weights.detach().numpy(),
         factor=factor.numpy(),
     )
-    return picture, NoisePanel(model=name, clean_accuracy=clean, alignment=along.mean().item())
+    return picture, NoisePanel(noise=kind, clean_accuracy=clean, alignment=along.mean().item())

@@ -35,7 +35,7 @@ def branched(net: Network) -> Branched:
     return freeze(Branched(net.copy_stem(), [net.copy_head(path) for path in range(net.paths)]))
 
 
-def classifier(net: Network, path: int | str) -> nn.Module:
+def classifier(net: Network, path: int | str) -> nn.Sequential:
     """Return one path, or the "ensemble", as a frozen module that gives [batch, classes]."""
     if isinstance(path, int):
         return freeze(net.copy_stem() + net.copy_head(path))

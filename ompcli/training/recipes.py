@@ -74,11 +74,14 @@ class Recipe:
         return self.adversary if epoch >= int(self.clean_share * self.epochs + 1e-9) else None
 
 
-_PAPER = {
+_AUTHORS = {
     "vgg": Recipe(200, 0.05, 512, 1 / 8, (60 / 200, 120 / 200, 160 / 200), clean_share=10 / 200),
     "resnet": Recipe(350, 0.1, 512, 1 / 8, (150 / 350, 250 / 350), clean_share=10 / 350),
     # The defence decays its own noise and classifier, and nothing else is decayed.
     "wca": Recipe(600, 0.01, 128, 1 / 8, (1 / 3, 2 / 3), optimiser="adam", weight_decay=0.0),
+}
+PAPER_RECIPES = {
+    name: replace(recipe, clean_step=True, as_published=True) for name, recipe in _AUTHORS.items()
 }
 _FAST = {
     "vgg": Recipe(25, 0.05, 128, 1 / 8),
@@ -93,13 +96,13 @@ def make_recipe(options: TrainOptions, eps: float | None, flips: bool) -> Recipe
     paper = options["recipe"] == "paper"
     family = find_arch(options["arch"]).family
     recipe = replace(
-        _PAPER["wca" if options["wca"] else family] if paper else _FAST[family],
+        PAPER_RECIPES["wca" if options["wca"] else family] if paper else _FAST[family],
         augment=options["augment"] or ("crop-flip" if flips else "crop"),
         adversary=_adversary(options["adv"], eps, paper),
         **given({name: dict(options)[name] for name in ("epochs", "lr", "batch_size")}),
     )
     if paper:
-        return replace(recipe, clean_step=True, as_published=True)
+        return recipe
     return replace(
         recipe,
         nesterov=True,
