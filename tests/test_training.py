@@ -56,6 +56,7 @@ def test_the_papers_adversary(arch):
     assert made.recipe.adversary_in(9) is None
     assert (adversary.eps, adversary.steps, adversary.step_size) == (0.013, 7, 0.01)
     assert made.config.preprocessing.mean == ()
+    assert not made.recipe.caps_penalties
     assert made.config.defences["omp"]["shared_statistics"]
 
 
@@ -237,3 +238,9 @@ def test_a_dealt_image_takes_its_own_path(layer):
     torch.testing.assert_close(
         net.dealt(images, [2, 0])[0], torch.cat([every[2, :2], every[0, 2:]])
     )
+
+
+def test_the_papers_recipe_survives_a_block_wider_than_theirs(tiny):
+    options = {"arch": "resnet18", "omp": "b", "paths": 3, "recipe": "paper", "data": tiny}
+    result = ompcli.train(**options, limit=4, batch_size=2, epochs=6)
+    assert result.measures["max_cosine"] < 0.05

@@ -48,8 +48,10 @@ class Recipe:
     """A step on the clean batch before each adversarial one (Algorithm 1)."""
     all_paths: bool = True
     """False: where paths have a tail, each image takes one of them, at the plain network's cost."""
+    caps_penalties: bool = True
+    """Whether a penalty is held to what the optimiser can follow."""
     as_published: bool = False
-    """None of our additions: no mixed precision, validation or cap on penalties."""
+    """None of our additions: no mixed precision, validation or recalibration."""
 
     def optimiser_for(self, parameters: Iterable[Parameter]) -> Optimizer:
         if self.optimiser == "adam":
@@ -102,7 +104,9 @@ def make_recipe(options: TrainOptions, eps: float | None, flips: bool) -> Recipe
         **given({name: dict(options)[name] for name in ("epochs", "lr", "batch_size")}),
     )
     if paper:
-        return recipe
+        # The authors never trained these wider blocks, which diverge at their rate.
+        wider = options["arch"] == "resnet18" or options["omp_at"] is not None
+        return replace(recipe, caps_penalties=wider)
     return replace(
         recipe,
         nesterov=True,

@@ -55,7 +55,7 @@ class Trainer:
             batch = replace(batch, done=(epoch + share) / recipe.epochs)
             if self.net.has_tail and not recipe.all_paths:
                 batch = _deal(batch, epoch * len(order) + step)
-            if not recipe.as_published:
+            if recipe.caps_penalties:
                 batch = replace(batch, max_curvature=1 / rate)
             for each in adversaries:
                 for loss in self.defence.losses(self.net, batch, perturbation(each)):
