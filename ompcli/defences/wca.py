@@ -46,7 +46,7 @@ class AlignedClassifier(Classifier):
 
     The alignment term pushes each class away from w^T Sigma w = 0, on the side where it began.
     From an ordinary start the classes take both sides, and the noise between them drowns the
-    features for hundreds of epochs.
+    features.
     """
 
     def reset_parameters(self) -> None:

@@ -76,8 +76,7 @@ def evaluate(
             after, images, blind = [], [], 0
             for rows, pool in pools(aim.target, split):
                 progress(Advance("attacking", done + rows.start, total))
-                known = before[:, rows].to(aim.target.device)
-                verdict = judge_attack(aim.target, pool, known, spec, seed)
+                verdict = judge_attack(aim.target, pool, before[:, rows], spec, seed)
                 after.append(verdict.logits.cpu())
                 blind += int(verdict.blind.sum())
                 if keep_images:

@@ -53,7 +53,7 @@ def judge_attack(
 ) -> Verdict:
     """Attack a pool, and keep for each image the worst candidate that the spec allows."""
     clean, labels, draws = pool.images(), pool.labels, Draws(seed, pool.index)
-    images, logits = clean.clone(), clean_logits.clone()
+    images, logits = clean.clone(), clean_logits.to(target.device, copy=True)
     blind = torch.zeros_like(labels, dtype=torch.bool)
     # Under the "last" rule no image is dropped, and the clean one is not a candidate.
     last = spec.keep == "last"

@@ -17,7 +17,7 @@ def gallery(
 ) -> Gallery:
     """Attack a few evenly spaced images on `source`, and show what `scored` answers."""
     some = split[:: max(1, len(split) // _SHOWN)][:_SHOWN].to(source.device)
-    known = clean_logits(source, some).to(source.device)
+    known = clean_logits(source, some)
     pairs = (some.images(), judge_attack(source, some, known, spec, seed).images)
     before, after = (scored.target.logits(images)[0].argmax(-1).tolist() for images in pairs)
     clean, attacked = (images.cpu().numpy() for images in pairs)

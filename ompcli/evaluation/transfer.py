@@ -110,8 +110,7 @@ def _transfer(
             after: dict[str, list[Tensor]] = {name: [] for name in scored}
             for rows, pool in pools(origin.target, split):
                 progress(Advance("attacking", done + rows.start, total))
-                logits = before[:, rows].to(origin.target.device)
-                verdict = judge_attack(origin.target, pool, logits, spec, seed)
+                verdict = judge_attack(origin.target, pool, before[:, rows], spec, seed)
                 blind += int(verdict.blind.sum())
                 for name, aim in scored.items():
                     after[name].append(aim.target.logits(verdict.images).cpu())

@@ -69,7 +69,7 @@ def bound_point(target: NoisyTarget, split: Split, eps: float, seed: int) -> Bou
     spec = spec.model_copy(update={"keep": "last"})
     after = torch.cat(
         [
-            judge_attack(target, pool, before[:, rows].to(target.device), spec, seed).logits.cpu()
+            judge_attack(target, pool, before[:, rows], spec, seed).logits.cpu()
             for rows, pool in pools(target, split)
         ],
         1,
