@@ -90,3 +90,8 @@ class AttackSpec(Spec):
     def is_thorough(self) -> bool:
         """Whether it is a schedule of attacks, and not one."""
         return self.attack not in ("fgsm", "pgd")
+
+    @property
+    def starts_at_image(self) -> bool:
+        """Whether its first step follows the gradient at the clean image."""
+        return self.eps > 0 and not (self.is_thorough or self.random_start)

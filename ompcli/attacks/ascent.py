@@ -42,11 +42,13 @@ def ascend(
     keep_worst: bool = False,
     batch_size: int | None = None,
     in_play: Callable[[Tensor], Tensor] | None = None,
+    slope: Tensor | None = None,
 ) -> Ascent:
     """Climb from `start`, and return each image's last iterate or its most harmful one.
 
     Every step regroups the images still in play into full batches, so a dropped one costs nothing.
-    `in_play` may rule out more rows after each step.
+    `in_play` may rule out more rows after each step. `slope` is the gradient at `start`, if it is
+    known: the start is then not read, and is no candidate.
     """
     count, device = len(clean), clean.device
     points = start.clone()
@@ -58,12 +60,16 @@ def ascend(
     # Keeping the worst takes one more reading, of the last iterate, with no step after it.
     for step, size in enumerate([*step_sizes, None] if keep_worst else step_sizes):
         for rows in active.split(batch_size or count):
-            batch = points[rows].requires_grad_(size is not None)
-            with torch.enable_grad():
-                loss, harm, settled = objective(batch, rows, step)
-                if size is not None:
-                    gradient = _gradient(loss.sum(), batch)
-            batch = batch.detach()
+            batch, harm, settled = points[rows], None, None
+            if step == 0 and slope is not None:
+                gradient = slope[rows]
+            else:
+                batch.requires_grad_(size is not None)
+                with torch.enable_grad():
+                    loss, harm, settled = objective(batch, rows, step)
+                    if size is not None:
+                        gradient = gradient_of(loss.sum(), batch)
+                batch = batch.detach()
             if keep_worst and harm is not None:
                 if settled is not None:
                     dropped[rows] = settled
@@ -83,7 +89,7 @@ def ascend(
     return Ascent(worst, blind, invalid)
 
 
-def _gradient(loss: Tensor, points: Tensor) -> Tensor:
+def gradient_of(loss: Tensor, points: Tensor) -> Tensor:
     """Return the gradient, which is zero for a model that cuts its graph."""
     if not loss.requires_grad:
         return torch.zeros_like(points)

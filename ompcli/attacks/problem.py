@@ -56,6 +56,7 @@ class Problem:
         *,
         rough: bool,
         owners: Tensor | None = None,
+        slope: Tensor | None = None,
     ) -> Ascent:
         """Return each row's most harmful iterate, dropping the rows that have nothing left to gain.
 
@@ -89,6 +90,7 @@ class Problem:
                 keep_worst=True,
                 batch_size=target.batch_for(self.clean),
                 in_play=lambda rows: fallen[owner[rows]] == 0,
+                slope=slope,
             )
 
     @property

@@ -1,5 +1,6 @@
 """Runs a library function with live progress, and prints its result."""
 
+import gc
 import os
 import sys
 from collections.abc import Mapping
@@ -25,6 +26,7 @@ def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
     from ompcli.report.formats import FORMATS
     from ompcli.report.terminal import render
 
+    work = _loaded(function)
     under_torchrun, is_first = "RANK" in os.environ, os.environ.get("RANK", "0") == "0"
     together: AbstractContextManager[None] = nullcontext()
     if under_torchrun and function in _SHARED_AMONG_RANKS:
@@ -80,7 +82,7 @@ def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
         # Whatever a library prints is no part of the result.
         with redirect_stdout(sys.stderr), together:
             progress = show if is_first else silent
-            result = getattr(ompcli, function)(*arguments, progress=progress, **options)
+            result = work(*arguments, progress=progress, **options)
     finally:
         hide_bar()
     if not is_first:
@@ -91,6 +93,18 @@ def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
         out.file.write(FORMATS[form](result))
     else:
         out.print(render(result))
+
+
+def _loaded(function: str) -> Any:
+    """Import a function, and keep the collector off what torch brings, now and at the exit."""
+    if "torch" in sys.modules:
+        return getattr(ompcli, function)
+    gc.disable()
+    try:
+        return getattr(ompcli, function)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _is_set(value: object) -> bool:

@@ -29,14 +29,24 @@ class Attacker:
         self.spec, self._seed, self._probed, self._split = spec, seed, probed, split
         self._findings: Findings | None = None
 
-    def attack(self, target: Target, pool: Split, clean_logits: Tensor, sibling: bool) -> Verdict:
-        """Attack a pool. With `sibling`, the last call was on another path and the same pool."""
+    def attack(
+        self,
+        target: Target,
+        pool: Split,
+        clean_logits: Tensor,
+        sibling: bool = False,
+        slope: Tensor | None = None,
+    ) -> Verdict:
+        """Attack a pool. With `sibling`, the last call was on another path and the same pool.
+
+        `slope` is the first step's gradient, if it is known.
+        """
         spec, problem = self.spec, self._problem(target, pool)
         verdict = Verdict(problem, clean_logits)
         if spec.eps == 0:
             return verdict
         if not spec.is_thorough:
-            _gradient_runs(problem, verdict, spec)
+            _gradient_runs(problem, verdict, spec, slope)
         elif spec.attack == "audit" or (spec.attack == "black-box" and target.has_gradients):
             earlier = self._findings if sibling else None
             self._findings = audit(problem, verdict, lambda: self._signs, earlier)
@@ -67,10 +77,12 @@ def attack_once(target: Target, images: Split, spec: AttackSpec, seed: int) -> V
     pool = images.to(target.device)
     with own_stream(target.device, seed):
         logits = target.logits(pool.images())
-        return Attacker(spec, seed, target, images).attack(target, pool, logits, sibling=False)
+        return Attacker(spec, seed, target, images).attack(target, pool, logits)
 
 
-def _gradient_runs(problem: Problem, verdict: Verdict, spec: AttackSpec) -> None:
+def _gradient_runs(
+    problem: Problem, verdict: Verdict, spec: AttackSpec, slope: Tensor | None
+) -> None:
     """FGSM, or PGD with its restarts."""
     # Under the "last" rule no image is dropped, and the clean one is not a candidate.
     last = spec.keep == "last"
@@ -82,7 +94,8 @@ def _gradient_runs(problem: Problem, verdict: Verdict, spec: AttackSpec) -> None
         rows = rows if restart < spec.restarts else rows[verdict.blind[rows]]
         if len(rows) == 0:
             break
-        proposal = pgd(problem[rows], spec, restart)
+        known = None if restart or slope is None else slope[rows]
+        proposal = pgd(problem[rows], spec, restart, known)
         verdict.submit(spec.attack, rows, proposal.images, forced=last and restart == 0)
         verdict.blind[rows] = proposal.blind & (verdict.blind[rows] | (restart == 0))
         invalid[rows] |= proposal.invalid

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from ompcli import ranks
+from ompcli.attacks.pgd import logits_and_slope
 from ompcli.data.split import Split
 from ompcli.draws import Draws, own_stream
 from ompcli.evaluation.scores import accuracy
 from ompcli.progress import Advance, Progress, silent
-from ompcli.specs import DRAWS
+from ompcli.specs import DRAWS, AttackSpec, Loss
+from ompcli.targets.paths import Selection
 from ompcli.targets.target import Target
 
 _POOL_BATCHES = 16
@@ -39,6 +41,46 @@ def chances(
     """Return `Target.chances` on the CPU."""
     with own_stream(target.device, seed, 1, int(pool.index[0])):
         return target.chances(images, logits, pool.labels, Draws(seed, pool.index), draws).cpu()
+
+
+class CleanPool:
+    """What every attack on a pool needs of its clean images, computed once."""
+
+    def __init__(self, selection: Selection, pool: Split, seed: int) -> None:
+        self._whole, self._aims = selection.whole.target, [aim.target for aim in selection.aims]
+        self._pool, self._seed = pool, seed
+        self._logits: dict[Target, Tensor] = {}
+        self._chances: dict[tuple[Target, int], Tensor] = {}
+        self._slopes: dict[tuple[Target, Loss], Tensor] = {}
+
+    def slope(self, target: Target, spec: AttackSpec) -> Tensor | None:
+        """Return the gradient of the attack's first step, unless that involves a random draw."""
+        drawn = target.is_random or (target.is_noisy and spec.gradient_draws > 0)
+        if drawn or not spec.starts_at_image:
+            return None
+        if (key := (target, spec.loss)) not in self._slopes:
+            images, labels = self._pool.images(), self._pool.labels
+            logits, self._slopes[key] = logits_and_slope(target, images, labels, spec.loss)
+            self._logits.setdefault(target, logits)
+        return self._slopes[key]
+
+    def logits(self, target: Target) -> Tensor:
+        if target not in self._logits:
+            # The paths' logits come from one pass through the stem.
+            source = self._whole if target in self._aims else target
+            with own_stream(target.device, self._seed, 3, int(self._pool.index[0])):
+                logits = self._logits[source] = source.logits(self._pool.images())
+            if source is self._whole:
+                self._logits |= zip(self._aims, logits.chunk(len(self._aims)), strict=True)
+        return self._logits[target]
+
+    def chances(self, target: Target, draws: int) -> Tensor:
+        if (target, draws) not in self._chances:
+            pool, logits = self._pool, self.logits(target)
+            self._chances[target, draws] = chances(
+                target, pool, pool.images(), logits, self._seed, draws
+            )
+        return self._chances[target, draws]
 
 
 def clean_logits(target: Target, split: Split, progress: Progress = silent) -> Tensor:

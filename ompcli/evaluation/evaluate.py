@@ -16,7 +16,7 @@ from ompcli.data.spool import scratch_file
 from ompcli.draws import own_stream
 from ompcli.errors import OmpError
 from ompcli.evaluation.attacker import Attacker
-from ompcli.evaluation.clean import chances, pools
+from ompcli.evaluation.clean import CleanPool, chances, pools
 from ompcli.evaluation.resume import Unfinished
 from ompcli.evaluation.tally import Tally
 from ompcli.progress import Advance, Note, Progress, silent
@@ -26,6 +26,8 @@ from ompcli.targets.paths import Aim, Selection
 from ompcli.targets.target import Target
 
 Value = TypeVar("Value")
+_MOST_SLOPES = 16
+"""Each takes the memory of a pool."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,10 @@ def evaluate(
 
     The rows are the attacked model's own, or in a transfer those of the `scored` models.
     """
-    job = _Job(name, selection, scored, seed, keep_images, progress)
     aims, whole = selection.aims, selection.whole.target
+    # A slope comes with one aim's clean pass. Several aims share theirs, and gain only by reuse.
+    reused = sum(spec.starts_at_image for spec in specs) > 1 and len(aims) <= _MOST_SLOPES
+    job = _Job(name, selection, scored, seed, keep_images, len(aims) == 1 or reused, progress)
     attackers = [Attacker(spec, seed, aims[0].target, split) for spec in specs]
     parts: list[list[list[Tally]]] = [[[] for _ in aims] for _ in specs]
     kept = [[_on_disk(split) if keep_images else None for _ in aims] for _ in specs]
@@ -102,15 +106,14 @@ class _Job:
     scored: Mapping[str, Aim] | None
     seed: int
     keep_images: bool
+    keep_slopes: bool
     progress: Progress
 
     def scorers(self, aim: Aim) -> Mapping[str, Aim]:
         return self.scored or {self.name: aim}
 
     def begin(self, pool: Split) -> None:
-        self._pool = pool
-        self._logits: dict[Target, Tensor] = {}
-        self._chances: dict[tuple[Target, int], Tensor] = {}
+        self._pool, self._clean = pool, CleanPool(self.selection, pool, self.seed)
 
     def report(self, start: float, width: float, total: int, share: float) -> None:
         self.progress(Advance("attacking", start + share * width, total))
@@ -136,12 +139,13 @@ class _Job:
         return fields | {"mode": "transfer", "source": self.name, "source_path": source_path}
 
     def _tally(self, attacker: Attacker, aim: Aim, sibling: bool) -> Tally:
-        pool, draws, known = self._pool, attacker.spec.draws, self._clean_logits(aim.target)
+        pool, draws, started = self._pool, attacker.spec.draws, time.perf_counter()
+        slope = self._clean.slope(aim.target, attacker.spec) if self.keep_slopes else None
+        known = self._clean.logits(aim.target)
         scorers = {name: scorer.target for name, scorer in self.scorers(aim).items()}
-        clean = {name: self._clean_chances(target, draws) for name, target in scorers.items()}
-        started = time.perf_counter()
+        clean = {name: self._clean.chances(target, draws) for name, target in scorers.items()}
         with own_stream(aim.target.device, self.seed, 2, int(pool.index[0])):
-            verdict = attacker.attack(aim.target, pool, known, sibling)
+            verdict = attacker.attack(aim.target, pool, known, sibling, slope)
             robust = {}
             for name, target in scorers.items():
                 logits = verdict.logits if target is aim.target else target.logits(verdict.images)
@@ -155,29 +159,6 @@ class _Job:
             time.perf_counter() - started,
             verdict.images.cpu() if self.keep_images else None,
         )
-
-    def _clean_logits(self, target: Target) -> Tensor:
-        if target not in self._logits:
-            whole, aims = self.selection.whole.target, [aim.target for aim in self.selection.aims]
-            with own_stream(target.device, self.seed, 3, int(self._pool.index[0])):
-                # The paths' logits come from one pass through the stem.
-                logits = (whole if target in aims else target).logits(self._pool.images())
-            if target in aims:
-                self._logits |= {
-                    whole: logits,
-                    **dict(zip(aims, logits.chunk(len(aims)), strict=True)),
-                }
-            else:
-                self._logits[target] = logits
-        return self._logits[target]
-
-    def _clean_chances(self, target: Target, draws: int) -> Tensor:
-        if (target, draws) not in self._chances:
-            pool, logits = self._pool, self._clean_logits(target)
-            self._chances[target, draws] = chances(
-                target, pool, pool.images(), logits, self.seed, draws
-            )
-        return self._chances[target, draws]
 
     def _within_memory(self, work: Callable[[], Value]) -> Value:
         """Halve the batch until the work fits the device."""

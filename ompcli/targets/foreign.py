@@ -13,7 +13,6 @@ from ompcli.store.foreign import count_classes
 from ompcli.targets.random import RandomTarget
 from ompcli.targets.target import Target
 
-_PROBED = 4
 _REPEATS = 12
 """A model that picks one of two networks for each batch shows it in all but 1 case in 2,000."""
 
@@ -23,7 +22,7 @@ def foreign_target(
 ) -> Target:
     """Return a frozen copy of the module as a target. `images` are some that it will see."""
     plain = copy.deepcopy(module).to(device, torch.float32).eval().requires_grad_(False)
-    images = images[:_PROBED].to(device)
+    images = _probe(images).to(device)
     with own_stream(device, 0):
         count_classes(plain, images)
     return observed(_faster(Target(plain, device, batch_size, channels_last=False), images), images)
@@ -31,7 +30,7 @@ def foreign_target(
 
 def observed(target: Target, images: Tensor) -> Target:
     """Return the target as it shows itself to be: random or not, ending in a softmax or not."""
-    images = images[:_PROBED].to(target.device)
+    images = _probe(images).to(target.device)
     with own_stream(target.device, 0):
         logits = target.logits(images)
         random = not all(_same(target.logits(images), logits) for _ in range(_REPEATS))
@@ -39,6 +38,11 @@ def observed(target: Target, images: Tensor) -> Target:
     softmax = bool((logits >= 0).all() and torch.allclose(sums, torch.ones_like(sums), atol=1e-3))
     kind = RandomTarget if random else Target
     return kind(target.module, target.device, target.batch_size, softmax, target.channels_last)
+
+
+def _probe(images: Tensor) -> Tensor:
+    """Return the few that are run some twenty times: four small images, or one large one."""
+    return images[: max(1, min(4, 2**15 // images[0, 0].numel()))]
 
 
 def _faster(target: Target, images: Tensor) -> Target:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-_QUINTIC = (3.4445, -4.7750, 2.0315)
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
+_STEPS = 4
 _TINY = 1e-20
 
 
@@ -53,11 +54,30 @@ def orthogonalised(matrices: Tensor, precision: torch.dtype) -> Tensor:
     """Return the matrices with their singular values brought near 1, by Newton-Schulz steps."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT, precision).mT
-    (a, b, c), x = _QUINTIC, (matrices / _length(matrices)).to(precision)
-    for _ in range(4):
-        gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
+    x = (matrices / _length(matrices)).to(precision)
+    if precision == torch.float32:
+        return _all_steps(x @ x.mT) @ x
+    for _ in range(_STEPS):  # bfloat16 is too coarse to carry the Gram matrix from step to step.
+        x = x.baddbmm(_higher_terms(x @ x.mT), x, beta=_LINEAR)
     return x
+
+
+def _all_steps(gram: Tensor) -> Tensor:
+    """Return the product of the steps' factors, which are square: far less work than wide ones."""
+    product = factor = _factor(gram)
+    for _ in range(_STEPS - 1):
+        gram = factor @ gram @ factor
+        factor = _factor(gram)
+        product = factor @ product
+    return product
+
+
+def _factor(gram: Tensor) -> Tensor:
+    return _higher_terms(gram) + _LINEAR * torch.eye(gram.shape[1], device=gram.device)
+
+
+def _higher_terms(gram: Tensor) -> Tensor:
+    return gram.baddbmm(gram, gram, beta=_CUBIC, alpha=_QUINTIC)
 
 
 def _length(matrices: Tensor) -> Tensor:
