@@ -10,6 +10,9 @@ import torch
 from ompcli import ranks
 from ompcli.errors import InputError, unknown
 
+with_gradients = torch.inference_mode(False)
+"""Decorates a public function. In its caller's inference mode, every attack would be blind."""
+
 
 def pick_device(name: str) -> torch.device:
     """Return the device, and make a GPU the current one. Under torchrun each rank has its own."""

@@ -5,6 +5,11 @@ from torch import nn
 import ompcli
 from helpers import OMP, Then, as_split, attack_module, linear, linear_problem, sample
 from ompcli.attacks.ascent import Ascent
+from ompcli.attacks.protocols import plan_attacks
+from ompcli.evaluation.evaluate import evaluate
+from ompcli.options import AttackOptions, complete
+from ompcli.targets.paths import alone
+from ompcli.targets.target import Target
 from ompcli.threat import L2, Linf
 
 NORMS = pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.02, 1), ("l2", 0.07, 2)])
@@ -203,3 +208,26 @@ def test_running_out_of_memory_halves_the_batch():
         nn.Sequential(Then(nn.Identity(), small_device), module), split, pgd=0.02
     )
     assert torch.equal(limited.scores, attack_module(module, split, pgd=0.02).scores)
+
+
+def test_a_callers_inference_mode_blinds_no_attack():
+    options = {"pgd": "32/255", "path": 0, "limit": 20}
+    (expected,) = ompcli.attack(OMP, **options).results
+    assert expected.robust_accuracy < 0.5 * expected.clean_accuracy
+    with torch.inference_mode():
+        rows = [*ompcli.attack(OMP, **options).results, *ompcli.compare(OMP, **options).results]
+        (moved,) = ompcli.transfer(OMP, OMP, **options).results
+    assert [row.robust_accuracy for row in rows] == [expected.robust_accuracy] * 2
+    assert moved.robust_accuracy < 0.5 * expected.clean_accuracy
+
+
+@pytest.mark.parametrize("protocol", ["default", "omp"])
+def test_every_radius_shares_one_pass_through_the_clean_images(protocol):
+    module, split, margins, gaps = linear_problem(2, 40)
+    passes, radii = [], [0.01, 0.02, 0.04]
+    module.register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
+    specs = plan_attacks(complete(AttackOptions, {"fgsm": radii, "protocol": protocol}))
+    outcomes = evaluate("", alone(Target(module, torch.device("cpu"))), split, specs, 0)
+    assert passes == [40] * 4  # The judge has the other three.
+    for eps, outcome in zip(radii, outcomes, strict=True):
+        assert torch.equal(outcome.scores.bool(), (margins > eps * gaps.abs().sum(-1))[:, 0])

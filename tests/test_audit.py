@@ -229,3 +229,12 @@ def test_images_on_a_plateau_fall_as_they_do_to_autoattack(cifar):
     (row,) = ompcli.attack("cifar10-wca-aniso", data="hard.npz", audit="8/255").results
     assert row.robust_accuracy < 0.13
     assert row.stages["long runs"] >= 4
+
+
+def test_a_module_that_normalises_its_input_in_place():
+    module, split, margins, gaps = linear_problem(2, 100)
+    module[1].bias += 0.5 * module[1].weight.sum(1)
+    module.register_forward_pre_hook(lambda _, inputs: inputs[0].sub_(0.5))
+    found = ompcli.audit(module, split.pixels, split.labels, 0.02)
+    assert found.clean_accuracy == 1
+    assert torch.equal(found.scores.bool(), (margins > 0.02 * gaps.abs().sum(-1))[:, 0])

@@ -12,7 +12,7 @@ from ompcli.defences.base import Batch, Defence
 from ompcli.store.resolve import resolve
 from ompcli.training import fit
 from ompcli.training.initial import inherit
-from ompcli.training.muon import Muon
+from ompcli.training.muon import Muon, orthogonalised
 from ompcli.training.plan import canonical, make_plan
 from ompcli.training.trainer import Trainer
 from ompcli.training.validation import hold_out
@@ -280,3 +280,10 @@ def test_replayed_steps_are_the_steps_themselves(options):
         losses.append([trainer.epoch(epoch, lambda share: None) for epoch in range(2)])
     assert losses[0] == pytest.approx(losses[1], rel=0.03)
     assert losses[0][1] < losses[0][0]
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 144), (1, 64, 27), (1, 128, 1152)])
+def test_float32_orthogonalises_as_the_plain_steps_do_in_float64(shape):
+    matrices = torch.randn(shape) * torch.logspace(-4, 0, shape[1])[:, None]
+    expected = orthogonalised(matrices.double(), torch.float64).float()
+    assert (orthogonalised(matrices, torch.float32) - expected).norm() < 1e-3 * expected.norm()

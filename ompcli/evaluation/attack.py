@@ -6,7 +6,7 @@ from typing import Unpack
 
 from ompcli import ranks
 from ompcli.attacks.protocols import plan_attacks
-from ompcli.devices import pick_device
+from ompcli.devices import pick_device, with_gradients
 from ompcli.errors import InputError
 from ompcli.evaluation.evaluate import evaluate
 from ompcli.evaluation.pictures import gallery
@@ -22,6 +22,7 @@ from ompcli.store.resolve import find_source, resolve_any
 from ompcli.targets.paths import Aim, Selection, parse_path, select, select_model
 
 
+@with_gradients
 def attack(
     model: str | Path | None = None,
     *,

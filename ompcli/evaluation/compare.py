@@ -14,7 +14,7 @@ import numpy as np
 from ompcli import ranks
 from ompcli.attacks.protocols import plan_attacks
 from ompcli.data.split import Split
-from ompcli.devices import pick_device
+from ompcli.devices import pick_device, with_gradients
 from ompcli.errors import InputError
 from ompcli.evaluation.evaluate import Outcome, evaluate
 from ompcli.evaluation.kept import cache_key, keep, recall
@@ -32,6 +32,7 @@ from ompcli.store.resolve import resolve_any
 from ompcli.targets.paths import parse_path, select_model
 
 
+@with_gradients
 def compare(
     *models: str | Path,
     report: str | Path | None = None,

@@ -9,7 +9,7 @@ from ompcli.attacks.protocols import plan_attacks
 from ompcli.data.arrays import to_labels, to_pixels
 from ompcli.data.classes import numbered_classes
 from ompcli.data.split import Split, as_images
-from ompcli.devices import pick_device
+from ompcli.devices import pick_device, with_gradients
 from ompcli.errors import InputError
 from ompcli.evaluation.evaluate import evaluate
 from ompcli.options import AttackOptions, complete
@@ -31,6 +31,7 @@ class Audit(Row):
     """Each image's worst candidate, [N, C, H, W] on the CPU."""
 
 
+@with_gradients
 def audit(
     module: nn.Module,
     images: Tensor | np.ndarray,
@@ -72,20 +73,16 @@ def audit(
     if len(pixels) != len(wanted):
         raise InputError(f"there are {len(pixels)} images and {len(wanted)} labels: give one each")
     some = as_images(pixels[:8])
-    # The search needs gradients, whatever mode the caller is in.
-    with torch.inference_mode(False):
-        target = foreign_target(module, some, pick_device(str(device)), batch_size)
-        classes = target.logits(some.to(target.device)).shape[-1]
-        if wanted.max() >= classes:
-            raise InputError(
-                f"labels reach {int(wanted.max())}, and the module has {classes} classes"
-            )
-        index = torch.arange(len(wanted))
-        split = Split("given", "test", numbered_classes(classes), pixels, wanted, index)
-        name = type(module).__name__
-        (found,) = evaluate(
-            name, alone(target), split, specs, seed, keep_images=True, progress=progress
-        )
+    target = foreign_target(module, some, pick_device(str(device)), batch_size)
+    classes = target.logits(some.to(target.device)).shape[-1]
+    if wanted.max() >= classes:
+        raise InputError(f"labels reach {int(wanted.max())}, and the module has {classes} classes")
+    index = torch.arange(len(wanted))
+    split = Split("given", "test", numbered_classes(classes), pixels, wanted, index)
+    name = type(module).__name__
+    (found,) = evaluate(
+        name, alone(target), split, specs, seed, keep_images=True, progress=progress
+    )
     assert found.images is not None
     return Audit(**dict(found.row), scores=found.scores, adversarial=found.images)
 

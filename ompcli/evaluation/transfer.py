@@ -5,7 +5,7 @@ from typing import Unpack
 
 from ompcli import ranks
 from ompcli.attacks.protocols import plan_attacks
-from ompcli.devices import pick_device
+from ompcli.devices import pick_device, with_gradients
 from ompcli.errors import InputError
 from ompcli.evaluation.evaluate import evaluate
 from ompcli.evaluation.pictures import gallery
@@ -19,6 +19,7 @@ from ompcli.store.resolve import resolve_any
 from ompcli.targets.paths import parse_path, select_model
 
 
+@with_gradients
 def transfer(
     source: str | Path | None = None,
     *targets: str | Path,

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ompcli.attacks.protocols import default_pgd
 from ompcli.data.split import Split
-from ompcli.devices import batch_size_for, exact_float32, pick_device
+from ompcli.devices import batch_size_for, exact_float32, pick_device, with_gradients
 from ompcli.errors import DataUnavailableError, InputError, OmpError
 from ompcli.evaluation.evaluate import evaluate
 from ompcli.evaluation.scores import accuracy
@@ -38,6 +38,7 @@ _TOLERANCE = 1e-4
 _NOT_FIGURES = {"file", "model", "path", "bytes", "data"}
 
 
+@with_gradients
 def export(
     model: str | Path | None = None,
     *,
@@ -149,7 +150,8 @@ def _logits(
     parts, seconds = [], 0.0
     for start in range(0, len(split), size):
         rows = slice(start, start + size)
-        batch = [values.to(device) for values in (split[rows].images(), *(d[rows] for d in draws))]
+        inputs = (split[rows].images(), *(d[rows] for d in draws))
+        batch = [values.to(device, copy=True) for values in inputs]
         started = time.perf_counter()
         with exact_float32():
             parts.append(module(*batch).cpu())

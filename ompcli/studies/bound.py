@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ompcli.attacks.protocols import default_pgd
 from ompcli.data.split import Split
-from ompcli.devices import pick_device
+from ompcli.devices import pick_device, with_gradients
 from ompcli.errors import InputError
 from ompcli.evaluation.attacker import attack_once
 from ompcli.evaluation.clean import chances, pools
@@ -27,6 +27,7 @@ from ompcli.targets.paths import select
 _DRAWS = 1000
 
 
+@with_gradients
 def study_bound(
     model: str | Path | None = None,
     *,

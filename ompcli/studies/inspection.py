@@ -11,7 +11,7 @@ from ompcli.archs.network import Network
 from ompcli.attacks.protocols import default_pgd
 from ompcli.defences import defence_of
 from ompcli.defences.omp import path_cosines
-from ompcli.devices import exact_float32, pick_device
+from ompcli.devices import exact_float32, pick_device, with_gradients
 from ompcli.errors import InputError
 from ompcli.evaluation.attacker import attack_once
 from ompcli.evaluation.clean import clean_accuracies
@@ -28,6 +28,7 @@ from ompcli.targets.paths import parse_path, select, select_model
 _SHOWN = 3
 
 
+@with_gradients
 def inspect(
     model: str | Path | None = None,
     *,

@@ -11,7 +11,7 @@ from ompcli.archs.layers import Classifier
 from ompcli.archs.network import Network
 from ompcli.data.split import Split
 from ompcli.defences.wca import Wca, alignment
-from ompcli.devices import pick_device
+from ompcli.devices import pick_device, with_gradients
 from ompcli.draws import seed_stream
 from ompcli.evaluation.clean import clean_accuracies, clean_logits
 from ompcli.files import output_path
@@ -31,6 +31,7 @@ _STEPS = 4000
 _CPU = torch.device("cpu")
 
 
+@with_gradients
 def study_noise(
     model: str | Path | None = None,
     *,

@@ -85,7 +85,7 @@ def _folded(source: nn.Module, images: Tensor) -> nn.Module:
     watched = [layer for layer in names if type(layer) in (nn.Conv2d, nn.BatchNorm2d)]
     hooks = [layer.register_forward_hook(watch) for layer in watched]
     with torch.no_grad(), own_stream(images.device, 0):
-        module(images.contiguous())
+        module(images.clone(memory_format=torch.contiguous_format))
     for hook in hooks:
         hook.remove()
     for conv, norm in pairs:

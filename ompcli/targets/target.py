@@ -92,7 +92,8 @@ class Target:
                 images = torch.cat([images, images[:1].detach().expand(size - count, -1, -1, -1)])
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         with mixed_precision(self.device, bfloat16):
-            logits = self.module(images.contiguous(memory_format=layout)).float()
+            # A copy, since a module may normalise its input in place.
+            logits = self.module(images.clone(memory_format=layout)).float()
         if self.probabilities:
             logits = logits.clamp_min(torch.finfo(torch.float32).tiny).log()
         return (logits if logits.ndim == 3 else logits[None])[:, :count]

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Unpack
 
 from ompcli.defences.base import Plain
-from ompcli.devices import pick_device
+from ompcli.devices import pick_device, with_gradients
 from ompcli.draws import own_stream
 from ompcli.entries import Figure
 from ompcli.errors import InputError
@@ -25,6 +25,7 @@ from ompcli.training.trainer import Trainer
 _IMAGES = 2048
 
 
+@with_gradients
 def recalibrate(
     model: str | Path,
     *,

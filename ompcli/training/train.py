@@ -12,7 +12,7 @@ from ompcli import ranks
 from ompcli.attacks.protocols import default_pgd
 from ompcli.data.split import draw_across_classes
 from ompcli.defences import build_network, defence_of
-from ompcli.devices import pick_device
+from ompcli.devices import pick_device, with_gradients
 from ompcli.draws import own_stream
 from ompcli.errors import InputError
 from ompcli.evaluation.clean import clean_accuracies
@@ -59,6 +59,7 @@ def train(
     return run_training(Path(out).expanduser() if out else None, resume, progress, options)
 
 
+@with_gradients
 def run_training(
     out: Path | None,
     resume: bool,
