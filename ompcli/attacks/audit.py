@@ -1,6 +1,6 @@
 """The audit: a schedule of attacks that spends its steps where they can still break an image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -54,8 +54,13 @@ PERSISTENCE: tuple[tuple[float, int, Loss], ...] = (
 
 There the loss is rugged: a plateau can end in a cliff, so a wide gap promises nothing.
 """
-_DRIFTS = 3.0
-"""A duel that another path won is fought again if it is within this many of the paths' drift."""
+POLISH = (
+    Round("other paths", 0.15, 8, 2, first_step=0.5),
+    Round("other paths", 0.02, 30, 1, first_step=0.5, rough=False),
+)
+"""For the duels that a sibling path has fought: they move its best points to this path's."""
+_UNLIKE, _DRIFTED = 0.25, 0.1
+"""The shares of a duel's way by which two paths may differ before the image, or it, starts anew."""
 
 
 @dataclass(frozen=True)
@@ -97,37 +102,55 @@ def _gradient_stages(
     """Return the duels of the images left standing, and the images that had no gradient."""
     blind = torch.zeros_like(problem.labels, dtype=torch.bool)
     fresh = torch.ones_like(blind) if only is None else only.clone()
-    rested = Duels.begin(problem, referee, referee.open_rows()[:0])
+    duels = Duels.begin(problem, referee, referee.open_rows()[:0])
     if earlier:
-        rested, duels = _inherit(problem, referee, earlier)
-        fresh[rested.rows] = fresh[duels.rows] = False
+        duels = _inherit(problem, referee, earlier)
+        duels = _rounds(problem, referee, duels, POLISH, None, once=False)
+        fresh[duels.rows] = False
         blind = earlier.blind & ~fresh
-    else:
-        duels = rested
     if len(rows := _open(referee, fresh)):
         sizes = falling(problem.threat.eps, OPENING_STEPS)
         opening = untargeted(problem[rows], referee.images[rows], sizes)
         referee.submit(stage or "margin", rows, opening.images)
         blind[rows] = opening.blind
     duels += Duels.begin(problem, referee, _open(referee, fresh))
-    for number, each in enumerate(ROUNDS[: _RANDOM_ROUNDS if problem.target.is_random else None]):
+    rounds = ROUNDS[: _RANDOM_ROUNDS if problem.target.is_random else None]
+    duels = _rounds(problem, referee, duels, rounds, stage, once=True)
+    _persist(problem, referee, fresh, stage or "long runs")
+    duels = duels[torch.isin(duels.rows, referee.open_rows())]
+    # What the long runs won is handed on too.
+    now = duels.shortfall(problem, referee.logits[:, duels.rows])
+    duels.offer(torch.ones_like(duels.rows, dtype=torch.bool), referee.images[duels.rows], now)
+    return duels, blind
+
+
+def _rounds(
+    problem: Problem,
+    referee: Referee,
+    duels: Duels,
+    rounds: Sequence[Round],
+    stage: str | None,
+    *,
+    once: bool,
+) -> Duels:
+    """Play the rounds. With `once`, a duel sits out those that it played on another path."""
+    for number, each in enumerate(rounds):
         duels = duels[torch.isin(duels.rows, referee.open_rows())]
-        chosen = fresh[duels.rows] if each.within == torch.inf else duels.gap() < each.within
+        bit = int(once) << number
+        chosen = (duels.gap() <= each.within) & (duels.played & bit == 0)
         if problem.target.is_noisy:
-            chosen = chosen & (duels.places() < each.rivals)
+            chosen &= duels.places() < each.rivals
         if chosen.any():
             _play(problem, referee, duels, chosen, replace(each, stage=stage or each.stage), number)
-    rugged = _persist(problem, referee, fresh, stage or "long runs")
-    duels += rested
-    # A rugged image's duels tell another path nothing.
-    return duels[torch.isin(duels.rows, _open(referee, ~rugged))], blind
+            duels.played[chosen] |= bit
+    return duels
 
 
-def _persist(problem: Problem, referee: Referee, among: Tensor, stage: str) -> Tensor:
-    """Make the long runs, and return the images that needed them."""
-    rugged, eps = torch.zeros_like(among), problem.threat.eps
+def _persist(problem: Problem, referee: Referee, among: Tensor, stage: str) -> None:
+    """Make the long runs."""
+    eps = problem.threat.eps
     if len(rows := _open(referee, among)) == 0:
-        return rugged
+        return
     before = margin(referee.clean_logits, problem.labels).mean(0)
     one_step, part = before.clone(), problem[rows]
     stepped = referee.submit(stage, rows, untargeted(part, part.clean, [eps]).images)
@@ -137,10 +160,9 @@ def _persist(problem: Problem, referee: Referee, among: Tensor, stage: str) -> T
         best = margin(referee.logits, problem.labels).mean(0)
         if len(rows := _open(referee, among & (one_step - before < share * (best - before)))) == 0:
             break
-        rugged[rows], part = True, problem[rows]
+        part = problem[rows]
         start = part.random_start(f"long run {number}") if number > 2 else referee.images[rows]
         referee.submit(stage, rows, untargeted(part, start, falling(eps, steps), loss).images)
-    return rugged
 
 
 def _play(
@@ -150,16 +172,12 @@ def _play(
     start = problem[some.rows].random_start(f"round {number}") if each.restart else some.points
     sizes = falling(problem.threat.eps, each.steps, each.first_step)
     points = some.fight(problem, start, sizes, rough=each.rough, nearest=number % 2 == 1)
-    now = some.shortfall(problem, referee.submit(each.stage, some.rows, points))
-    # A member that has fallen has an infinite shortfall, so more of those is better.
-    fallen = now.isinf().sum(1) - some.now.isinf().sum(1)
-    better = (fallen > 0) | ((fallen == 0) & (now.amin(1) < some.now.amin(1)))
-    taken = chosen.nonzero()[better, 0]
-    duels.points[taken], duels.now[taken] = points[better], now[better]
+    logits = referee.submit(each.stage, some.rows, points)
+    duels.offer(chosen, points, some.shortfall(problem, logits))
 
 
-def _inherit(problem: Problem, referee: Referee, earlier: Findings) -> tuple[Duels, Duels]:
-    """Try another path's examples. Return its duels that stay won here, and those to fight again.
+def _inherit(problem: Problem, referee: Referee, earlier: Findings) -> Duels:
+    """Try another path's examples, and return those of its duels that say something here.
 
     Paths that differ only in their classifier drift little, and inherit most of a verdict.
     """
@@ -168,17 +186,16 @@ def _inherit(problem: Problem, referee: Referee, earlier: Findings) -> tuple[Due
         referee.submit("other paths", rows, earlier.images[rows])
     theirs = earlier.duels[torch.isin(earlier.duels.rows, referee.open_rows())]
     if len(theirs) == 0:
-        return theirs, theirs
+        return theirs
     logits = referee.submit("other paths", theirs.rows, theirs.points)
     first = theirs.shortfall(problem, referee.clean_logits[:, theirs.rows])
     ours = replace(theirs, first=first, now=theirs.shortfall(problem, logits))
     moved = torch.maximum((ours.now - theirs.now).abs(), (ours.first - theirs.first).abs())
     drift = moved.nan_to_num(torch.inf, torch.inf).amax(1)
-    again = ours.now.amin(1) < _DRIFTS * drift
+    way = (ours.first - ours.now).amax(1).clamp_min(ours.now.amin(1))
+    ours.played[drift > _DRIFTED * way] = 0
     # Where a path is another network altogether, the image starts afresh.
-    unlike = ours.rows[drift > 0.25 * (ours.first - ours.now).amax(1).clamp_min(ours.now.amin(1))]
-    alike = ~torch.isin(ours.rows, unlike)
-    return ours[alike & ~again], ours[alike & again]
+    return ours[~torch.isin(ours.rows, ours.rows[drift > _UNLIKE * way])]
 
 
 def _escalate(problem: Problem, referee: Referee, suspect: Tensor) -> None:

@@ -26,6 +26,8 @@ class Duels:
     """[duels, members]: the rival's shortfall on the clean image."""
     now: Tensor
     """The same at the best point."""
+    played: Tensor
+    """A bit for each round that it has been through, on any path."""
 
     @staticmethod
     def begin(problem: Problem, referee: Referee, rows: Tensor) -> "Duels":
@@ -39,7 +41,8 @@ class Duels:
         rivals = nearness.topk(min(_RIVALS, clean.shape[-1] - 1)).indices
         first = clean.gather(2, rivals.expand(len(clean), -1, -1)).flatten(1).T
         rows = rows.repeat_interleave(rivals.shape[1])
-        return Duels(rows, rivals.flatten(), problem.clean[rows], first, first.clone())
+        played = torch.zeros_like(rows)
+        return Duels(rows, rivals.flatten(), problem.clean[rows], first, first.clone(), played)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -68,6 +71,14 @@ class Duels:
         """Return [duels, members] from the logits of one point for each duel."""
         every = problem.target.shortfall(logits, problem.labels[self.rows])
         return _of(every, self.rivals).T
+
+    def offer(self, chosen: Tensor, points: Tensor, now: Tensor) -> None:
+        """Take a point for each of the chosen duels, where it is better than their best."""
+        # A member that has fallen has an infinite shortfall, so more of those is better.
+        fallen = now.isinf().sum(1) - self.now[chosen].isinf().sum(1)
+        better = (fallen > 0) | ((fallen == 0) & (now.amin(1) < self.now[chosen].amin(1)))
+        taken = chosen.nonzero()[better, 0]
+        self.points[taken], self.now[taken] = points[better], now[better]
 
     def fight(
         self, problem: Problem, start: Tensor, sizes: list[float], *, rough: bool, nearest: bool
