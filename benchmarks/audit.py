@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 from pyautoattack import AutoAttack
-from timing import race, unfolded
+from timing import race
+from usual import unfolded
 
 import ompcli
 from ompcli.devices import device_name, pick_device

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader
 from torchvision import transforms
+from usual import in_default_layout
 
 from ompcli.data.split import Split
 from ompcli.defences import build_network, defence_of
@@ -41,8 +42,8 @@ def attackers(module: nn.Module, attack: str, norm: str, eps: float, device) -> 
 
 
 def standing(module: nn.Module, attack: Callable, split: Split, batch_size: int) -> int:
-    right = 0
-    for batch in split.chunks(batch_size):
+    right, device = 0, next(module.parameters()).device
+    for batch in (part.to(device) for part in split.chunks(batch_size)):
         attacked = attack(batch.images().contiguous(), batch.labels)
         with torch.no_grad():
             right += int((module(attacked).argmax(1) == batch.labels).sum())
@@ -51,7 +52,8 @@ def standing(module: nn.Module, attack: Callable, split: Split, batch_size: int)
 
 class _Augmented(torch.utils.data.Dataset):
     def __init__(self, split: Split) -> None:
-        self.pixels, self.labels = split.pixels.permute(0, 2, 3, 1).numpy(), split.labels
+        self.pixels, self.labels = split.pixels.to(split.labels.device), split.labels
+        self.pixels = self.pixels.permute(0, 2, 3, 1).numpy()
         side = split.shape[-1]
         steps = [transforms.RandomCrop(side, side // 8), transforms.RandomHorizontalFlip()]
         self.transform = transforms.Compose([*steps, transforms.ToTensor()])
@@ -63,12 +65,14 @@ class _Augmented(torch.utils.data.Dataset):
         return self.transform(Image.fromarray(self.pixels[row].squeeze())), self.labels[row], row
 
 
-def plain_epoch(plan: Plan, device: torch.device) -> Callable[[], None]:
+def plain_epoch(plan: Plan, device: torch.device, channels_last: bool) -> Callable[[], None]:
     """Return an epoch of the usual loop: a DataLoader, float32, SGD, and the paths one by one."""
     net, defence = build_network(plan.config).to(device).train(), defence_of(plan.config)
+    net = net.to(memory_format=torch.channels_last) if channels_last else in_default_layout(net)
     optimiser = torch.optim.SGD(net.parameters(), 1e-3, 0.9, weight_decay=5e-4)
     workers = {"num_workers": 8, "persistent_workers": True, "pin_memory": True}
-    size, memory = plan.recipe.batch_size, torch.zeros(len(plan.train), device=device)
+    size = min(len(plan.train), plan.recipe.batch_size)
+    memory = torch.zeros(len(plan.train), device=device)
     loader = DataLoader(
         _Augmented(plan.train),
         size,

@@ -5,9 +5,6 @@ import time
 from collections.abc import Callable
 
 import torch
-from torch import nn
-
-from ompcli.archs.network import Network
 
 
 def race(work: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -21,8 +18,3 @@ def race(work: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]
                 torch.cuda.synchronize()
             seconds[name].append(time.perf_counter() - started)
     return {name: statistics.median(times) for name, times in seconds.items()}
-
-
-def unfolded(net: Network, path: int = 0) -> nn.Module:
-    """Return a path as a peer's user would hold it: an ordinary module in evaluation mode."""
-    return (net.copy_stem() + net.copy_head(path)).eval().requires_grad_(False)

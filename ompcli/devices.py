@@ -75,9 +75,12 @@ def timed_kernels() -> Iterator[None]:
         torch.backends.cudnn.benchmark = before
 
 
-def batch_size_for(device: torch.device, shape: tuple[int, ...]) -> int:
-    """Return a batch whose activations stay in a CPU's cache, or keep a GPU busy."""
+def batch_size_for(device: torch.device, shape: tuple[int, ...], width: int | None = None) -> int:
+    """Return a batch whose activations stay in a CPU's cache, or keep a GPU busy.
+
+    `width` is the channels of the network's feature maps at full resolution, if that is known.
+    """
     pixels = shape[-2] * shape[-1]
     if device.type == "cuda":
         return min(4096, max(4, 2 ** (2**23 // pixels).bit_length() // 2))
-    return max(4, 2**16 // pixels)
+    return max(4, 2**21 // ((width or 32) * pixels))

@@ -61,20 +61,19 @@ class L2:
         # The nearest point is clip(clean + t * delta) for the largest t <= 1 that fits the ball.
         # Each round gives the free pixels what the clipped ones leave, and t only rises.
         delta = points - clean
-        room = torch.where(delta > 0, 1 - clean, clean)
-        clipped = torch.zeros_like(delta, dtype=torch.bool)
-        for _ in range(5):
-            spent = (room * clipped).square().sum(_PIXELS, keepdim=True)
-            free = (delta * ~clipped).square().sum(_PIXELS, keepdim=True)
-            scale = ((self.eps**2 - spent).clamp_min(0) / free.clamp_min(_TINY)).sqrt().clamp_max(1)
-            clipped |= scale * delta.abs() > room
-        return (clean + torch.where(clipped, delta.sign() * room, scale * delta)).clamp_(0, 1)
+        size, room = delta.abs(), _room(clean, delta)
+        scale = (self.eps / _length(delta).clamp_min(_TINY)).clamp_max(1)
+        for _ in range(4):
+            clipped = (scale * size).gt_(room)
+            left = (self.eps**2 - _length(room * clipped).square()).clamp_min(0).sqrt()
+            free = _length(size.addcmul(size, clipped, value=-1))
+            scale = (left / free.clamp_min(_TINY)).clamp_max(1).maximum(scale)
+        return clean.addcmul(scale, delta).clamp_(0, 1)
 
     def direction(self, gradient: Tensor, points: Tensor) -> Tensor:
         # A pixel already at 0 or 1 cannot move, so the others alone make up the step's length.
         unit = _unit(gradient)
-        blocked = torch.where(unit > 0, points >= 1, points <= 0)
-        return unit / _length(unit.masked_fill(blocked, 0)).clamp_min(1e-2)
+        return unit / _length(unit * _room(points, unit).gt_(0)).clamp_min(1e-2)
 
     def random_point(self, clean: Tensor, draws: Draws, stage: str) -> Tensor:
         length = self.eps * draws.uniform(f"{stage} length", 1, 1, 1)
@@ -121,6 +120,11 @@ Threat = Linf | L2
 
 def threat_model(norm: Norm, eps: float) -> Threat:
     return Linf(eps) if norm == "linf" else L2(eps)
+
+
+def _room(images: Tensor, change: Tensor) -> Tensor:
+    """Return how far each pixel can go the way of the change. Masks of floats are the quickest."""
+    return change.clone().gt_(0).sub_(images).abs_()
 
 
 def _unit(vectors: Tensor, over: tuple[int, ...] = _PIXELS) -> Tensor:

@@ -38,6 +38,12 @@ class Network(nn.Module):
         return self._cut < len(self.layers) - 1
 
     @property
+    def width(self) -> int | None:
+        """The channels of the first feature map, which is the largest. None for a backbone."""
+        first = getattr(self.layers, "norm1", None)
+        return first.num_features if first else None
+
+    @property
     def noise(self) -> Noise | None:
         return next((layer for layer in self.layers if isinstance(layer, Noise)), None)
 

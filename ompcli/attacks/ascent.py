@@ -78,8 +78,9 @@ def ascend(
                 worst[rows] = torch.where(worse[:, None, None, None], batch, worst[rows])
             if size is not None:
                 if step == 0:
-                    invalid[rows] = ~gradient.isfinite().flatten(1).all(1) & ~dropped[rows]
-                    blind[rows] = (invalid[rows] | ~gradient.flatten(1).any(1)) & ~dropped[rows]
+                    steepest = gradient.abs().flatten(1).amax(1)
+                    invalid[rows] = ~steepest.isfinite() & ~dropped[rows]
+                    blind[rows] = (invalid[rows] | (steepest == 0)) & ~dropped[rows]
                 moved = threat.direction(gradient.nan_to_num(), batch).mul_(size).add_(batch)
                 points[rows] = threat.project(moved, clean[rows])
         if keep_worst:

@@ -53,7 +53,7 @@ class Verdict:
 def check_candidates(candidates: Tensor, clean: Tensor, threat: Threat) -> None:
     """Refuse to score anything outside the ball or outside 0 to 1. A NaN is outside both."""
     inside = threat.distance(candidates, clean) <= threat.eps * (1 + 10 * _ROUNDING) + _ROUNDING
-    inside &= ((candidates >= 0) & (candidates <= 1)).flatten(1).all(1)
+    inside &= (candidates.flatten(1).amin(1) >= 0) & (candidates.flatten(1).amax(1) <= 1)
     if not inside.all():
         raise OmpError(
             f"the attack left its radius or the range 0 to 1 on {int((~inside).sum())} images, "

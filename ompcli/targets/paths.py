@@ -81,7 +81,7 @@ def select(
         if layers_of(module, Stochastic):
             return Aim(RandomTarget(module, device, batch_size), paths)
         factor = noise_factor(net, members) if noise else None
-        return Aim(_target(module, factor, device, batch_size), paths)
+        return Aim(replace(_target(module, factor, device, batch_size), width=net.width), paths)
 
     if isinstance(path, int):
         whole = aim(classifier(net, path, noise=noise), path, path if net.has_paths else None)

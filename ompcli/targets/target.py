@@ -23,6 +23,8 @@ class Target:
     """Whether the module ends in a softmax, which is then undone."""
     channels_last: bool = True
     has_gradients: bool = True
+    width: int | None = None
+    """As `batch_size_for` takes it."""
 
     is_noisy: ClassVar[bool] = False
     """Whether its answers vary from query to query."""
@@ -33,7 +35,7 @@ class Target:
     def batch_for(self, images: Tensor | torch.Size, draws: int = 0) -> int:
         """Return the images in a batch, if each is to get `drawn` with this many draws."""
         shape = images.shape if isinstance(images, Tensor) else images
-        return self.batch_size or batch_size_for(self.device, shape)
+        return self.batch_size or batch_size_for(self.device, shape, self.width)
 
     def search(self, images: Tensor, bfloat16: bool) -> Tensor:
         """Return one batch's logits [members, batch, classes], with a graph if one is asked for."""

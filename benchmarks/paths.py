@@ -1,0 +1,35 @@
+"""The audit of all paths at once, which hands examples on, against each path's own audit.
+
+python benchmarks/paths.py cifar10-omp-c-adv --images 500
+"""
+
+import argparse
+from functools import partial
+
+from timing import race
+
+import ompcli
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--images", type=int, default=500)
+    parser.add_argument("--device", default="auto")
+    options = parser.parse_args()
+    attack = partial(ompcli.attack, options.model, device=options.device)
+    paths, standing = range(len(attack(fgsm=0, limit=1).results)), {}
+
+    def audit(path: int | str) -> None:
+        rows = attack(audit="8/255", path=path, limit=options.images).results
+        standing[path] = [round(row.n * row.robust_accuracy) for row in rows]
+
+    seconds = race({path: partial(audit, path) for path in ("each", *paths)}, 1)
+    together, alone = seconds.pop("each"), sum(seconds.values()) / len(paths)
+    print("standing, together:", *standing["each"])
+    print("standing, alone:   ", *(standing[path][0] for path in paths))
+    print(f"{together:.1f} s together, {alone:.1f} s a path alone: {together / alone:.1f}x")
+
+
+if __name__ == "__main__":
+    main()
