@@ -11,7 +11,8 @@ DATA = "Data and device"
 _TUNING = "Tuning the attack"
 
 
-def option(text: str, *names: str, metavar: str | None = None, panel: str | None = None) -> Any:
+def option(text: str, *names: str, metavar: str = "", panel: str | None = None) -> Any:
+    """An option without a `metavar` is a switch, which typer would show as taking a <bool>."""
     return typer.Option(
         *names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False
     )

@@ -3,8 +3,8 @@
 import gc
 import os
 import sys
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 import ompcli
@@ -80,7 +80,7 @@ def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
 
     try:
         # Whatever a library prints is no part of the result.
-        with redirect_stdout(sys.stderr), together:
+        with redirect_stdout(sys.stderr), nullcontext() if for_people else _muted(), together:
             progress = show if is_first else silent
             result = work(*arguments, progress=progress, **options)
     finally:
@@ -105,6 +105,18 @@ def _loaded(function: str) -> Any:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    """Send what compiled libraries write to stdout, such as gloo's greeting, to stderr."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _is_set(value: object) -> bool:

@@ -31,7 +31,6 @@ def to_onnx(module: nn.Module, inputs: Sequence[Tensor]) -> onnx.ModelProto:
     """Return one self-contained graph that takes any number of images, and their noise if given."""
     # A batch of 1 would be baked in.
     example = tuple(torch.zeros(2, *values.shape[1:]) for values in inputs)
-    batch = torch.export.Dim("batch")
     # The exporter warns of its own internals. The result is checked against torch instead.
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
@@ -43,7 +42,7 @@ def to_onnx(module: nn.Module, inputs: Sequence[Tensor]) -> onnx.ModelProto:
                 input_names=[IMAGES, NOISE][: len(inputs)],
                 output_names=[LOGITS],
                 opset_version=OPSET,
-                dynamic_shapes=tuple({0: batch} for _ in inputs),
+                dynamic_shapes=tuple({0: "batch"} for _ in inputs),
                 dynamo=True,
                 verbose=False,
             )

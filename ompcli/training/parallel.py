@@ -1,5 +1,6 @@
 """Training on several ranks. Each takes a share of every batch, so the recipe is unchanged."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -31,9 +32,11 @@ class Parallel:
         self._ddp = None
         if ranks.count() > 1:
             # A path may sit a step out. Statistics are shared once an epoch, below.
-            self._ddp = DistributedDataParallel(
-                _NextLoss(net), find_unused_parameters=True, broadcast_buffers=False
-            )
+            # torch 2.9 has no other name for broadcast_buffers, of which later releases warn.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                self._ddp = DistributedDataParallel(
+                    _NextLoss(net), find_unused_parameters=True, broadcast_buffers=False
+                )
 
     def share(self, rows: Tensor) -> Tensor:
         if self._ddp and len(rows) < 2 * ranks.count():
