@@ -56,9 +56,13 @@ There the loss is rugged: a plateau can end in a cliff, so a wide gap promises n
 """
 POLISH = (
     Round("other paths", 0.15, 8, 2, first_step=0.5),
+    Round("other paths", 0.06, 30, 1, restart=True),
     Round("other paths", 0.02, 30, 1, first_step=0.5, rough=False),
 )
-"""For the duels that a sibling path has fought: they move its best points to this path's."""
+"""For the duels that a sibling path has fought: they move its best points to this path's.
+
+The nearest also get one more restart on each path, which the later paths gain from too.
+"""
 _UNLIKE, _DRIFTED = 0.25, 0.1
 """The shares of a duel's way by which two paths may differ before the image, or it, starts anew."""
 
@@ -71,6 +75,8 @@ class Findings:
     duels: Duels
     blind: Tensor
     signs: list[str]
+    paths: int
+    """How many have been audited."""
 
 
 def audit(
@@ -89,7 +95,7 @@ def audit(
         found = signs_of_masking()
         _escalate(problem, referee, blind | bool(found))
         signs += found
-    return Findings(referee.images, duels, blind, signs)
+    return Findings(referee.images, duels, blind, signs, 1 + earlier.paths if earlier else 1)
 
 
 def _gradient_stages(
@@ -105,7 +111,7 @@ def _gradient_stages(
     duels = Duels.begin(problem, referee, referee.open_rows()[:0])
     if earlier:
         duels = _inherit(problem, referee, earlier)
-        duels = _rounds(problem, referee, duels, POLISH, None, once=False)
+        duels = _rounds(problem, referee, duels, POLISH, None, turn=earlier.paths)
         fresh[duels.rows] = False
         blind = earlier.blind & ~fresh
     if len(rows := _open(referee, fresh)):
@@ -115,7 +121,7 @@ def _gradient_stages(
         blind[rows] = opening.blind
     duels += Duels.begin(problem, referee, _open(referee, fresh))
     rounds = ROUNDS[: _RANDOM_ROUNDS if problem.target.is_random else None]
-    duels = _rounds(problem, referee, duels, rounds, stage, once=True)
+    duels = _rounds(problem, referee, duels, rounds, stage)
     _persist(problem, referee, fresh, stage or "long runs")
     duels = duels[torch.isin(duels.rows, referee.open_rows())]
     # What the long runs won is handed on too.
@@ -130,18 +136,24 @@ def _rounds(
     duels: Duels,
     rounds: Sequence[Round],
     stage: str | None,
-    *,
-    once: bool,
+    turn: int = 0,
 ) -> Duels:
-    """Play the rounds. With `once`, a duel sits out those that it played on another path."""
+    """Play the rounds. A duel plays each once on all paths together, or with a `turn` on each."""
     for number, each in enumerate(rounds):
         duels = duels[torch.isin(duels.rows, referee.open_rows())]
-        bit = int(once) << number
+        bit = 0 if turn else 1 << number
         chosen = (duels.gap() <= each.within) & (duels.played & bit == 0)
         if problem.target.is_noisy:
             chosen &= duels.places() < each.rivals
         if chosen.any():
-            _play(problem, referee, duels, chosen, replace(each, stage=stage or each.stage), number)
+            _play(
+                problem,
+                referee,
+                duels,
+                chosen,
+                replace(each, stage=stage or each.stage),
+                number + 100 * turn,
+            )
             duels.played[chosen] |= bit
     return duels
 
