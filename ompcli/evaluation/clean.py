@@ -9,6 +9,7 @@ from torch import Tensor
 from ompcli import ranks
 from ompcli.attacks.pgd import logits_and_slope
 from ompcli.data.split import Split
+from ompcli.devices import batch_size_for
 from ompcli.draws import Draws, own_stream
 from ompcli.evaluation.scores import accuracy
 from ompcli.progress import Advance, Progress, silent
@@ -24,7 +25,9 @@ _POOL_VALUES = 2**25
 
 def pools(target: Target, split: Split) -> Iterator[tuple[slice, Split]]:
     """Yield the rows of each pool, and this rank's share of it on the target's device."""
-    batches = _POOL_BATCHES * Target.batch_for(target, split.pixels.shape)
+    usual = target.batch_size or batch_size_for(target.device, split.shape)
+    # A narrow network's larger batch must not enlarge the pool, whose memory is the images'.
+    batches = _POOL_BATCHES * min(usual, Target.batch_for(target, split.pixels.shape))
     values = _POOL_VALUES
     if target.device.type == "cuda":
         memory = torch.cuda.get_device_properties(target.device).total_memory
