@@ -8,6 +8,7 @@ from torch import nn
 import ompcli
 from helpers import OMP, WCA, Then, as_split, attack_module, linear_problem, sample
 from ompcli.attacks import masking
+from ompcli.devices import has_bfloat16, pick_device
 from ompcli.progress import Advance
 from ompcli.targets.target import Target
 
@@ -222,13 +223,18 @@ def test_the_table_says_what_broke_and_that_it_is_no_proof(cli):
     assert all(words in said for words in ("margin", "No sign of masking", "upper bound", "PGD-10"))
 
 
-def test_images_on_a_plateau_fall_as_they_do_to_autoattack(cifar):
-    # Label smoothing leaves these standing after 10 steps. AutoAttack's APGD breaks all eight.
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_images_on_a_plateau_fall_as_they_do_to_autoattack(cifar, monkeypatch, bfloat16):
+    # Label smoothing leaves these standing after 10 steps in float32, where bfloat16's rounding
+    # shakes some loose. AutoAttack's APGD breaks all eight.
+    if bfloat16 and not has_bfloat16(pick_device("auto")):
+        pytest.skip("needs native bfloat16")
+    monkeypatch.setattr("ompcli.attacks.problem.has_bfloat16", lambda device: bfloat16)
     some = cifar[torch.tensor([75, 291, 391, 1665, 1920, 2189, 2445, 2513])]
     np.savez("hard.npz", x_test=some.pixels, y_test=some.labels)
     (row,) = ompcli.attack("cifar10-wca-aniso", data="hard.npz", audit="8/255").results
     assert row.robust_accuracy < 0.13
-    assert row.stages["long runs"] >= 4
+    assert bfloat16 or row.stages["long runs"] >= 4
 
 
 def test_a_module_that_normalises_its_input_in_place():
