@@ -7,8 +7,11 @@ from safetensors.torch import load_file
 
 import ompcli
 from helpers import OMP, config, sample, stop_after, warmed, weights, write_npz
+from ompcli.archs.layers import Paths
+from ompcli.archs.network import Network
 from ompcli.defences import build_network, defence_of
 from ompcli.defences.base import Batch, Defence
+from ompcli.defences.omp import Omp
 from ompcli.store.resolve import resolve
 from ompcli.training import fit
 from ompcli.training.initial import inherit
@@ -219,6 +222,15 @@ def test_init_puts_a_wca_head_on_trained_features():
         source.config.preprocessing,
     )
     torch.testing.assert_close(model.net.layers.conv1.weight, source.net.layers.conv1.weight)
+
+
+def test_one_long_path_does_not_cap_the_penalty_of_the_others():
+    layers = [torch.nn.Linear(3, 1, bias=False) for _ in range(3)]
+    for layer, row in zip(layers, [[1e3, 0, 0], [0, 1, 0], [0, 1, 1]], strict=True):
+        layer.weight.data = torch.tensor([row], dtype=torch.float32)
+    net, batch = Network({"linear": Paths(layers)}), Batch(*[None] * 4, max_curvature=10.0)
+    # Eq. 5: the last two paths' inner product is 1, and the others' are 0.
+    assert Omp(layer="linear", paths=3, weight=0.1).penalty(net, batch).item() == pytest.approx(0.1)
 
 
 def test_paths_that_start_parallel_end_orthogonal(tiny):

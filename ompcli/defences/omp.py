@@ -74,9 +74,10 @@ class Omp(Defence):
         share = phase**4 if self._starts_parallel else 1.0
         for gram, across in _inner_products(net):
             # The term curves by 4 * weight * |W|^2, so wide layers would diverge at a high rate.
-            curvature = 4 * gram.detach().abs().sum(1).max()
-            weight = (batch.max_curvature / curvature).clamp_max(self.weight)
-            terms.append(weight * (gram * across).square().sum())  # Eq. 5, over pairs i < j
+            # Each pair has its own cap: one long path must not free the others from the penalty.
+            own = 4 * gram.detach().abs().sum(1)
+            weights = (batch.max_curvature / own.maximum(own[:, None])).clamp_max(self.weight)
+            terms.append((weights * (gram * across).square()).sum())  # Eq. 5, over pairs i < j
         return share * torch.stack(terms).sum()
 
     @torch.no_grad()
