@@ -10,6 +10,7 @@ from helpers import OMP, WCA, Then, as_split, attack_module, linear_problem, sam
 from ompcli.attacks import masking
 from ompcli.devices import has_bfloat16, pick_device
 from ompcli.progress import Advance
+from ompcli.targets.foreign import foreign_target
 from ompcli.targets.target import Target
 
 NORMS = pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.01, 1), ("l2", 0.035, 2)])
@@ -235,6 +236,25 @@ def test_images_on_a_plateau_fall_as_they_do_to_autoattack(cifar, monkeypatch, b
     (row,) = ompcli.attack("cifar10-wca-aniso", data="hard.npz", audit="8/255").results
     assert row.robust_accuracy < 0.13
     assert bfloat16 or row.stages["long runs"] >= 4
+
+
+def in_a_float32_buffer(logits):
+    return torch.zeros(logits.shape).index_put((torch.arange(len(logits)),), logits)
+
+
+@pytest.mark.parametrize(
+    ("then", "offset", "rounded"),
+    [(torch.clone, 0, True), (in_a_float32_buffer, 0, False), (torch.clone, 1000, False)],
+)
+def test_only_a_module_that_bears_bfloat16_is_searched_in_it(monkeypatch, then, offset, rounded):
+    for owner in ("attacks.problem", "targets.foreign"):
+        monkeypatch.setattr(f"ompcli.{owner}.has_bfloat16", lambda device: True)
+    module, split, margins, gaps = linear_problem(2, 100)
+    module[1].bias += offset
+    module, images, eps = Then(module, then), split.images(), 4 / 255
+    assert foreign_target(module, images, torch.device("cpu"), None).autocast == rounded
+    found = ompcli.audit(module, images, split.labels, eps=eps, device="cpu")
+    assert found.scores.bool().tolist() == (margins > eps * gaps.abs().sum(-1)).all(1).tolist()
 
 
 def test_a_module_that_normalises_its_input_in_place():

@@ -95,9 +95,9 @@ class Problem:
 
     @property
     def may_round(self) -> bool:
-        """Whether bfloat16 is faster here, and fine enough for the radius."""
+        """Whether bfloat16 is faster here, and fine enough for the radius and the module."""
         fine = self.threat.per_pixel(self.clean) >= _BFLOAT16_FROM
-        return fine and has_bfloat16(self.target.device)
+        return fine and self.target.autocast and has_bfloat16(self.target.device)
 
 
 class Referee(Protocol):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from ompcli.devices import has_bfloat16
 from ompcli.draws import own_stream
 from ompcli.store.foreign import count_classes
 from ompcli.targets.random import RandomTarget
@@ -25,7 +26,10 @@ def foreign_target(
     images = _probe(images).to(device)
     with own_stream(device, 0):
         count_classes(plain, images)
-    return observed(_faster(Target(plain, device, batch_size, channels_last=False), images), images)
+    target = Target(plain, device, batch_size, channels_last=False)
+    target = observed(_faster(target, images), images)
+    target.autocast = has_bfloat16(device) and _bears_bfloat16(target, images)
+    return target
 
 
 def observed(target: Target, images: Tensor) -> Target:
@@ -64,6 +68,21 @@ def _faster(target: Target, images: Tensor) -> Target:
         except (RuntimeError, AttributeError):  # It takes a view, or reads the BatchNorm's fields.
             continue
     return target
+
+
+def _bears_bfloat16(target: Target, images: Tensor) -> bool:
+    """Whether both passes run under autocast, to logits within a twentieth of their range."""
+    with own_stream(target.device, 0):
+        expected = target.logits(images)
+    try:
+        with own_stream(target.device, 0), torch.enable_grad():
+            logits = Target.search(target, images.clone().requires_grad_(), bfloat16=True)
+            if logits.requires_grad:
+                logits.sum().backward()
+    except (RuntimeError, TypeError):  # It mixes precisions, or hands a tensor to NumPy.
+        return False
+    spread = expected.amax(-1) - expected.amin(-1)
+    return bool((logits - expected).abs().max() <= spread.max() / 20)
 
 
 def _folded(source: nn.Module, images: Tensor) -> nn.Module:

@@ -23,6 +23,8 @@ class Target:
     """Whether the module ends in a softmax, which is then undone."""
     channels_last: bool = True
     has_gradients: bool = True
+    autocast: bool = True
+    """Whether a search may run it in bfloat16."""
     width: int | None = None
     """As `batch_size_for` takes it."""
 
