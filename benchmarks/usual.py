@@ -1,9 +1,9 @@
-"""A network as a peer's user would hold it: none of ompcli's care for the memory layout."""
+"""A network as a peer's user would hold it: none of ompcli's care for layout and precision."""
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ompcli.archs.layers import GlobalPool, replace_layers
+from ompcli.archs.layers import Classifier, GlobalPool, replace_layers
 from ompcli.archs.network import Network
 from ompcli.archs.resnet import PaddedShortcut
 
@@ -27,7 +27,14 @@ def in_default_layout(net: Network) -> Network:
     return net
 
 
+def _linear(ours: Classifier) -> nn.Linear:
+    layer = nn.Linear(ours.in_features, ours.out_features)
+    layer.weight, layer.bias = ours.weight, ours.bias
+    return layer
+
+
 def _usual_layers(module: nn.Module) -> None:
     pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    replace_layers(module, Classifier, _linear)
     replace_layers(module, GlobalPool, lambda _: pool)
     replace_layers(module, PaddedShortcut, lambda ours: _Shortcut(ours.extra))
