@@ -16,7 +16,7 @@ from timing import race
 from usual import unfolded
 
 import ompcli
-from ompcli.devices import device_name, pick_device
+from ompcli.core.devices import device_name, pick_device
 from ompcli.store.resolve import resolve
 
 VERDICTS = Path(__file__).with_name("autoattack.json")

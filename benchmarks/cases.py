@@ -14,13 +14,13 @@ from PIL import Image
 from usual import unfolded
 
 import ompcli
+from ompcli.core.devices import batch_size_for, pick_device
 from ompcli.data import load_split
 from ompcli.data.split import Split
 from ompcli.defences import build_network, defence_of
-from ompcli.devices import batch_size_for, pick_device
+from ompcli.models.runtime import OnnxModule
 from ompcli.store.model import TorchModel
 from ompcli.store.resolve import resolve_any
-from ompcli.targets.runtime import OnnxModule
 from ompcli.training.plan import canonical, make_plan
 from ompcli.training.trainer import Trainer
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 import ompcli
 from ompcli.attacks.protocols import plan_attacks
-from ompcli.devices import pick_device
+from ompcli.core.devices import pick_device
+from ompcli.core.options import AttackOptions, complete
 from ompcli.evaluation.evaluate import evaluate
-from ompcli.options import AttackOptions, complete
+from ompcli.models.modules import foreign_target
+from ompcli.models.selection import alone
 from ompcli.store.resolve import resolve
-from ompcli.targets.foreign import foreign_target
-from ompcli.targets.paths import alone
 
 # What comes before the network, what comes after it, and whether AutoAttack is run too.
 DEFENCES = {

@@ -17,16 +17,15 @@ from unittest import mock
 import torch
 from timing import race
 
+from ompcli.api import export, inspect
 from ompcli.defences.base import Batch
-from ompcli.exporting import export
-from ompcli.studies import inspection
-from ompcli.targets.target import Target
+from ompcli.models.attacked import AttackedModel
 
 _PASSES = [
-    (Target, "_run"),
+    (AttackedModel, "_run"),
     (Batch, "logits"),
     (export, "_logits"),
-    (inspection, "_follow"),
+    (inspect, "_follow"),
     (torch.autograd, "grad"),
     (torch.Tensor, "backward"),
 ]

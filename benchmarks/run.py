@@ -16,7 +16,7 @@ import torch
 from cases import Bench
 
 from ompcli import InputError
-from ompcli.devices import device_name, pick_device
+from ompcli.core.devices import device_name, pick_device
 
 HEADER = f"{'work':22} {'seconds':>7} {'peak MB':>7} {'network':>7}  ratio to each peer (standing)"
 

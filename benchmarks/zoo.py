@@ -10,9 +10,9 @@ import statistics
 from pathlib import Path
 
 import ompcli
+from ompcli.core.entries import Figure, ZooEntry
+from ompcli.core.options import command_line
 from ompcli.defences import defence_of
-from ompcli.entries import Figure, ZooEntry
-from ompcli.options import command_line
 from ompcli.store.card import model_card
 from ompcli.store.resolve import resolve
 from ompcli.store.zoo import CARD, CONFIG, ENTRY, WEIGHTS

@@ -6,24 +6,24 @@ Each command is a function here. They load on first use, so that importing ompcl
 import importlib
 from typing import TYPE_CHECKING
 
-from ompcli.errors import InputError, OmpError
+from ompcli.core.errors import InputError, OmpError
 
 if TYPE_CHECKING:
-    from ompcli.evaluation.attack import attack
-    from ompcli.evaluation.compare import compare
-    from ompcli.evaluation.module import audit
-    from ompcli.evaluation.transfer import transfer
-    from ompcli.exporting.export import export
+    from ompcli.api.attack import attack
+    from ompcli.api.compare import compare
+    from ompcli.api.demo import demo
+    from ompcli.api.export import export
+    from ompcli.api.inspect import inspect
+    from ompcli.api.recalibrate import recalibrate
+    from ompcli.api.study_bound import study_bound
+    from ompcli.api.study_noise import study_noise
+    from ompcli.api.tensors import audit
+    from ompcli.api.train import train
+    from ompcli.api.transfer import transfer
+    from ompcli.models.selection import load
     from ompcli.store.publish import zoo_push
     from ompcli.store.pulling import zoo_import, zoo_pull
     from ompcli.store.zoo import zoo_list, zoo_show
-    from ompcli.studies.bound import study_bound
-    from ompcli.studies.inspection import inspect
-    from ompcli.studies.noise import study_noise
-    from ompcli.targets.paths import load
-    from ompcli.tour import demo
-    from ompcli.training.recalibrate import recalibrate
-    from ompcli.training.train import train
 
 __all__ = [
     "InputError",
@@ -48,18 +48,18 @@ __all__ = [
 ]
 
 _HOMES = {
-    "attack": "evaluation.attack",
-    "audit": "evaluation.module",
-    "compare": "evaluation.compare",
-    "demo": "tour",
-    "export": "exporting.export",
-    "inspect": "studies.inspection",
-    "load": "targets.paths",
-    "recalibrate": "training.recalibrate",
-    "study_bound": "studies.bound",
-    "study_noise": "studies.noise",
-    "train": "training.train",
-    "transfer": "evaluation.transfer",
+    "attack": "api.attack",
+    "audit": "api.tensors",
+    "compare": "api.compare",
+    "demo": "api.demo",
+    "export": "api.export",
+    "inspect": "api.inspect",
+    "load": "models.selection",
+    "recalibrate": "api.recalibrate",
+    "study_bound": "api.study_bound",
+    "study_noise": "api.study_noise",
+    "train": "api.train",
+    "transfer": "api.transfer",
     "zoo_import": "store.pulling",
     "zoo_list": "store.zoo",
     "zoo_pull": "store.pulling",

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ompcli.draws import Draws
-from ompcli.specs import Norm
+from ompcli.core.draws import Draws
+from ompcli.core.specs import Norm
 
 _PIXELS = (1, 2, 3)
 _TINY = torch.finfo(torch.float32).tiny

@@ -10,18 +10,18 @@ from torch import nn
 from torch.nn import functional
 
 from ompcli.attacks.protocols import plan_attacks
+from ompcli.core.options import AttackOptions, complete
+from ompcli.core.progress import Note
+from ompcli.core.specs import ModelConfig, Preprocessing
 from ompcli.data import load_split
 from ompcli.data.classes import numbered_classes
 from ompcli.data.split import Split
 from ompcli.defences import build_network
 from ompcli.evaluation.evaluate import evaluate
-from ompcli.options import AttackOptions, complete
-from ompcli.progress import Note
-from ompcli.specs import ModelConfig, Preprocessing
+from ompcli.models.attacked import AttackedModel
+from ompcli.models.noisy import NoisyModel
+from ompcli.models.selection import Aim, Selection
 from ompcli.store.folder import save_folder
-from ompcli.targets.noisy import NoisyTarget
-from ompcli.targets.paths import Aim, Selection
-from ompcli.targets.target import Target
 
 OMP, WCA = "sample-omp-c", "sample-wca"
 SLOW = pytest.mark.skipif(not os.environ.get("OMPCLI_SLOW"), reason="slow: set OMPCLI_SLOW=1")
@@ -97,7 +97,7 @@ def attack_module(module, split, *, factor=None, paths=(None,), changes=None, **
     """Return the first outcome of attacking a bare module, with its images."""
     options = complete(AttackOptions, {"device": "cpu"} | options)
     place = (module.to(options["device"]), torch.device(options["device"]), options["batch_size"])
-    aim = Aim(Target(*place) if factor is None else NoisyTarget(*place, factor=factor), paths)
+    aim = Aim(AttackedModel(*place) if factor is None else NoisyModel(*place, factor=factor), paths)
     specs = [spec.model_copy(update=changes) for spec in plan_attacks(options)]
     selection = Selection(aim, [aim])
     return evaluate("module", selection, split, specs, options["seed"], keep_images=True)[0]

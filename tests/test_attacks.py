@@ -6,10 +6,10 @@ import ompcli
 from helpers import OMP, Then, as_split, attack_module, linear, linear_problem, sample
 from ompcli.attacks.ascent import Ascent
 from ompcli.attacks.protocols import plan_attacks
+from ompcli.core.options import AttackOptions, complete
 from ompcli.evaluation.evaluate import evaluate
-from ompcli.options import AttackOptions, complete
-from ompcli.targets.paths import alone
-from ompcli.targets.target import Target
+from ompcli.models.attacked import AttackedModel
+from ompcli.models.selection import alone
 from ompcli.threat import L2, Linf
 
 NORMS = pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.02, 1), ("l2", 0.07, 2)])
@@ -227,7 +227,7 @@ def test_every_radius_shares_one_pass_through_the_clean_images(protocol):
     passes, radii = [], [0.01, 0.02, 0.04]
     module.register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
     specs = plan_attacks(complete(AttackOptions, {"fgsm": radii, "protocol": protocol}))
-    outcomes = evaluate("", alone(Target(module, torch.device("cpu"))), split, specs, 0)
+    outcomes = evaluate("", alone(AttackedModel(module, torch.device("cpu"))), split, specs, 0)
     assert passes == [40] * 4  # The judge has the other three.
     for eps, outcome in zip(radii, outcomes, strict=True):
         assert torch.equal(outcome.scores.bool(), (margins > eps * gaps.abs().sum(-1))[:, 0])

@@ -8,10 +8,10 @@ from torch import nn
 import ompcli
 from helpers import OMP, WCA, Then, as_split, attack_module, linear_problem, sample
 from ompcli.attacks import masking
-from ompcli.devices import has_bfloat16, pick_device
-from ompcli.progress import Advance
-from ompcli.targets.foreign import foreign_target
-from ompcli.targets.target import Target
+from ompcli.core.devices import has_bfloat16, pick_device
+from ompcli.core.progress import Advance
+from ompcli.models.attacked import AttackedModel
+from ompcli.models.modules import foreign_target
 
 NORMS = pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.01, 1), ("l2", 0.035, 2)])
 
@@ -41,7 +41,9 @@ def test_square_alone_comes_near_a_linear_optimum(norm, eps, dual, device):
     options = {"audit": 2 * eps, "norm": norm, "changes": {"attack": "black-box"}}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ompcli.attacks.square.square.__defaults__", (1000,))
-        patch.setattr("helpers.Target", lambda *place: Target(*place, has_gradients=False))
+        patch.setattr(
+            "helpers.AttackedModel", lambda *place: AttackedModel(*place, has_gradients=False)
+        )
         outcome = attack_module(module, split, device=device, **options)
     assert list(outcome.row.stages) == ["square"]
     assert outcome.scores[standing].all()
@@ -247,7 +249,7 @@ def in_a_float32_buffer(logits):
     [(torch.clone, 0, True), (in_a_float32_buffer, 0, False), (torch.clone, 1000, False)],
 )
 def test_only_a_module_that_bears_bfloat16_is_searched_in_it(monkeypatch, then, offset, rounded):
-    for owner in ("attacks.problem", "targets.foreign"):
+    for owner in ("attacks.problem", "models.modules"):
         monkeypatch.setattr(f"ompcli.{owner}.has_bfloat16", lambda device: True)
     module, split, margins, gaps = linear_problem(2, 100)
     module[1].bias += offset

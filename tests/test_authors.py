@@ -9,8 +9,8 @@ import torch
 import ompcli
 from helpers import SLOW
 from ompcli.evaluation.clean import clean_accuracies
+from ompcli.models.selection import select
 from ompcli.store.resolve import resolve
-from ompcli.targets.paths import select
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PLAIN = "CIFAR10-resnet20.pth"

@@ -145,7 +145,7 @@ def test_ctrl_c_exits_with_130(cli, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("ompcli.evaluation.attack.resolve_any", interrupt)
+    monkeypatch.setattr("ompcli.api.attack.resolve_any", interrupt)
     assert cli("attack").status == 130
 
 

@@ -74,7 +74,7 @@ def test_adding_a_model_costs_that_model(monkeypatch):
     assert kept(OMP) == [False]
     first = ompcli.compare(OMP, WCA, **QUICK)
     assert [row.kept for row in first.results] == [True, False]
-    monkeypatch.setattr("ompcli.evaluation.compare.evaluate", None)
+    monkeypatch.setattr("ompcli.api.compare.evaluate", None)
     assert ompcli.compare(OMP, WCA, **QUICK).entries == first.entries
 
 

@@ -68,9 +68,7 @@ def test_the_default_graph_of_a_random_model_is_noise_free(cli):
 
 
 def test_a_graph_that_disagrees_is_not_written(monkeypatch):
-    monkeypatch.setattr(
-        "ompcli.exporting.export.OnnxModule.forward", lambda _, x: torch.ones(len(x), 10)
-    )
+    monkeypatch.setattr("ompcli.api.export.OnnxModule.forward", lambda _, x: torch.ones(len(x), 10))
     Path("model.onnx").write_text("the earlier file")
     with pytest.raises(ompcli.OmpError, match="differs from torch"):
         ompcli.export(OMP, out="model.onnx", limit=8)

@@ -11,10 +11,10 @@ from torchvision import models
 
 import ompcli
 from helpers import OMP, write_photos
-from ompcli.archs.foreign import Foreign
+from ompcli.archs.libraries import Foreign
 from ompcli.data import load_split
+from ompcli.models.modules import foreign_target
 from ompcli.store.resolve import resolve, resolve_any
-from ompcli.targets.foreign import foreign_target
 
 SCRIPT = f"""
 import ompcli

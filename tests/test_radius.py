@@ -3,7 +3,7 @@ import random
 import pytest
 
 from ompcli import InputError
-from ompcli.radius import format_radius, parse_radii
+from ompcli.core.radius import format_radius, parse_radii
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def test_a_folder_round_trips():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "upgrade"),
+        ({"format_version": 4}, "upgrade"),
         ({"format_version": None}, "not an ompcli model"),
         ({"arch": "resnet32"}, "do not fit"),
         ({"classes": ["one"]}, "bad classes"),

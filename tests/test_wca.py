@@ -8,13 +8,13 @@ from PIL import Image
 
 import ompcli
 from helpers import WCA, as_split, attack_module, config, linear, sample, save_model, warmed
+from ompcli.api.study_bound import bound_point
 from ompcli.archs import ARCHS
 from ompcli.defences import build_network, defence_of
+from ompcli.models.noisy import NoisyModel
+from ompcli.models.selection import select
 from ompcli.store.folder import save_folder
 from ompcli.store.resolve import resolve
-from ompcli.studies.bound import bound_point
-from ompcli.targets.noisy import NoisyTarget
-from ompcli.targets.paths import select
 
 CPU = torch.device("cpu")
 PHI = torch.special.ndtr
@@ -102,14 +102,14 @@ def test_expected_accuracy_has_its_closed_form(two_classes, protocol, device):
 def test_an_image_is_dropped_only_when_it_is_all_but_never_right(two_classes):
     (module, _, factor), _, deviation, _ = two_classes
     logits = torch.tensor([[[0, 0.1], [0, 3.0], [0, 3.2], [torch.nan, 0]]]) * deviation
-    settled = NoisyTarget(module, CPU, factor=factor).settled(logits, torch.zeros(4).long())
+    settled = NoisyModel(module, CPU, factor=factor).settled(logits, torch.zeros(4).long())
     assert settled.tolist() == [False, False, True, True]
 
 
 @pytest.mark.parametrize("eps", [0.001, 0.005, 0.05])
 def test_the_bound_on_a_linear_model(two_classes, eps):
     (module, split, factor), margins, deviation, norm = two_classes
-    point = bound_point(NoisyTarget(module, CPU, factor=factor), split, eps, 0)
+    point = bound_point(NoisyModel(module, CPU, factor=factor), split, eps, 0)
     gap = PHI(margins / deviation) - PHI((margins - eps * norm) / deviation)
     bound = eps * norm / (math.sqrt(2 * math.pi) * deviation)  # Eq. 2
     assert point.gap == pytest.approx(gap.mean().item(), abs=0.002)
@@ -185,5 +185,5 @@ def test_candidates_far_from_the_noise_are_still_ranked(two_classes):
     leads = torch.tensor([-500.0, -100, -1, 0, 1, 100, 500]) * deviation
     logits = torch.stack([torch.zeros(7), leads], 1)[None]
     assert (
-        NoisyTarget(module, CPU, factor=factor).harm(logits, torch.zeros(7).long()).diff() > 0
+        NoisyModel(module, CPU, factor=factor).harm(logits, torch.zeros(7).long()).diff() > 0
     ).all()

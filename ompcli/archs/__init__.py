@@ -6,12 +6,12 @@ from functools import partial
 
 from torch import nn
 
-from ompcli.archs.foreign import find_foreign, is_foreign
 from ompcli.archs.layers import Layers, Normalise, initialise, replace_layers
+from ompcli.archs.libraries import find_foreign, is_foreign
 from ompcli.archs.resnet import resnet
 from ompcli.archs.vgg import vgg
-from ompcli.errors import unknown
-from ompcli.specs import ModelConfig
+from ompcli.core.errors import unknown
+from ompcli.core.specs import ModelConfig
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from ompcli.attacks.duels import Duels
 from ompcli.attacks.pgd import untargeted
 from ompcli.attacks.problem import Problem, Referee, falling
 from ompcli.attacks.square import square
-from ompcli.specs import Loss
-from ompcli.targets.target import margin
+from ompcli.core.specs import Loss
+from ompcli.models.attacked import margin
 
 
 @dataclass(frozen=True)

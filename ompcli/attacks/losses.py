@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ompcli.targets.target import split_logits
+from ompcli.models.attacked import split_logits
 
 _SPREAD = 3.0
 """The deviation that an image's logits are scaled to: about a trained network's own."""

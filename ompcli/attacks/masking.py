@@ -11,7 +11,7 @@ from ompcli.attacks.losses import soft_margin
 from ompcli.attacks.pgd import untargeted
 from ompcli.attacks.problem import Problem, falling
 from ompcli.attacks.square import square
-from ompcli.targets.target import Target, margin
+from ompcli.models.attacked import AttackedModel, margin
 
 PROBABILITIES = "the outputs are probabilities"
 BLIND = "gradients are zero or not finite"
@@ -81,7 +81,7 @@ class _Bypass(nn.Module):
                 hook.remove()
 
 
-def bypass(target: Target, image: Tensor) -> Target | None:
+def bypass(target: AttackedModel, image: Tensor) -> AttackedModel | None:
     """Return the target with gradients that skip its input's transforms, if it has such a place."""
     module = _Bypass(target.module)
     with torch.no_grad():

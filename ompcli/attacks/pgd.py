@@ -6,15 +6,15 @@ from torch import Tensor
 from ompcli.attacks.ascent import Ascent, Reading, ascend, gradient_of
 from ompcli.attacks.losses import LOSSES, soft_margin
 from ompcli.attacks.problem import Problem, falling
-from ompcli.devices import exact_float32
-from ompcli.specs import AttackSpec, Loss
-from ompcli.targets.target import Target
+from ompcli.core.devices import exact_float32
+from ompcli.core.specs import AttackSpec, Loss
+from ompcli.models.attacked import AttackedModel
 
 _SHARPNESS = 10.0
 
 
 def logits_and_slope(
-    target: Target, images: Tensor, labels: Tensor, loss: Loss
+    target: AttackedModel, images: Tensor, labels: Tensor, loss: Loss
 ) -> tuple[Tensor, Tensor]:
     """Return a deterministic target's float32 logits, and from that pass the loss's gradient."""
     logits, slopes, size = [], [], target.batch_for(images)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ompcli.attacks.ascent import Ascent, Reading, ascend
-from ompcli.devices import exact_float32, has_bfloat16
-from ompcli.draws import Draws
-from ompcli.targets.target import Target
+from ompcli.core.devices import exact_float32, has_bfloat16
+from ompcli.core.draws import Draws
+from ompcli.models.attacked import AttackedModel
 from ompcli.threat import Threat
 
 _BFLOAT16_FROM = 4 / 255
@@ -23,7 +23,7 @@ Aim = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Problem:
-    target: Target
+    target: AttackedModel
     clean: Tensor
     labels: Tensor
     draws: Draws

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ompcli.errors import InputError, needing
-from ompcli.options import AttackOptions, complete, flag, given
-from ompcli.radius import parse_radii
-from ompcli.specs import AttackSpec
+from ompcli.core.errors import InputError, needing
+from ompcli.core.options import AttackOptions, complete, flag, given
+from ompcli.core.radius import parse_radii
+from ompcli.core.specs import AttackSpec
 
 _USUAL_RADIUS = {"linf": "8/255", "l2": "0.5"}
 

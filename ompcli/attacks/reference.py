@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from ompcli.attacks.problem import Problem
-from ompcli.devices import exact_float32
-from ompcli.errors import needing
-from ompcli.specs import Norm
-from ompcli.targets.target import Target
+from ompcli.core.devices import exact_float32
+from ompcli.core.errors import needing
+from ompcli.core.specs import Norm
+from ompcli.models.attacked import AttackedModel
 
 
 class _Queried(nn.Module):
     """The target as its users meet it: one answer a query, from a random member and draw."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: AttackedModel) -> None:
         super().__init__()
         self.target = target
 

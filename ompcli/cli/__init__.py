@@ -23,7 +23,7 @@ from ompcli.cli import (
     transfer,
     zoo,
 )
-from ompcli.errors import InputError, OmpError, first_line
+from ompcli.core.errors import InputError, OmpError, first_line
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for command in (

@@ -30,6 +30,10 @@ _SETS = (
 TrainData = Annotated[str | None, option(f"{_SETS} Default: cifar10.", metavar="SET")]
 Data = Annotated[str | None, option(f"{_SETS} Default: the model's.", metavar="SET", panel=DATA)]
 Limit = Annotated[int | None, option("Use only this many images.", metavar="N", panel=DATA)]
+PixelMax = Annotated[
+    float | None, option("The value of white, such as 4095 for 12 bits.", metavar="N", panel=DATA)
+]
+Overwrite = Annotated[bool, option("Replace a file that is not ompcli's output.", "--overwrite")]
 BatchSize = Annotated[int | None, option("Images in a batch.", metavar="N", panel=DATA)]
 Device = Annotated[str | None, option("auto (default), cpu or cuda:N.", metavar="NAME", panel=DATA)]
 Seed = Annotated[int | None, option("Default: 0.", metavar="N", panel=DATA)]
@@ -38,6 +42,7 @@ OneRadius = Annotated[str | None, option("PGD's Linf radius. Default: 8/255.", m
 _DATA_FLAGS = {
     "data": Data,
     "limit": Limit,
+    "pixel_max": PixelMax,
     "batch_size": BatchSize,
     "device": Device,
     "seed": Seed,

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, redi
 from typing import Any
 
 import ompcli
-from ompcli.errors import InputError, unknown
-from ompcli.progress import Advance, Note, silent
+from ompcli.core.errors import InputError, unknown
+from ompcli.core.progress import Advance, Note, silent
 
 _SHARED_AMONG_RANKS = ("train", "attack", "transfer", "compare")
 
@@ -30,7 +30,7 @@ def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
     under_torchrun, is_first = "RANK" in os.environ, os.environ.get("RANK", "0") == "0"
     together: AbstractContextManager[None] = nullcontext()
     if under_torchrun and function in _SHARED_AMONG_RANKS:
-        from ompcli.ranks import joined
+        from ompcli.core.distributed import joined
 
         together = joined()
     elif not is_first:

@@ -107,6 +107,7 @@ def train(
         int | None, option("Resize the images to this side.", metavar="N", panel=flags.DATA)
     ] = None,
     limit: flags.Limit = None,
+    pixel_max: flags.PixelMax = None,
     batch_size: flags.BatchSize = None,
     device: flags.Device = None,
     seed: flags.Seed = None,

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ompcli.core.errors import DataUnavailableError, InputError, did_you_mean
+from ompcli.core.specs import ModelConfig, Preprocessing
 from ompcli.data.arrays import Npz
 from ompcli.data.classes import labels_by_name, numbered_classes, some_classes
 from ompcli.data.folders import image_size, list_images, read_images
 from ompcli.data.named import NAMED, read_named
 from ompcli.data.split import Split, draw_across_classes
 from ompcli.data.spool import CHUNK, collect
-from ompcli.errors import DataUnavailableError, InputError, did_you_mean
-from ompcli.specs import ModelConfig, Preprocessing
 
 
 def is_named(data: str | Path) -> bool:

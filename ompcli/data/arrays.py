@@ -13,8 +13,8 @@ import torch
 from numpy.lib import format as npy
 from torch import Tensor
 
+from ompcli.core.errors import InputError, first_line
 from ompcli.data.spool import CHUNK
-from ompcli.errors import InputError, first_line
 
 _ROUNDING = 1e-4
 

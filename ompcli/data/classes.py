@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ompcli.errors import InputError
+from ompcli.core.errors import InputError
 
 
 def numbered_classes(count: int) -> tuple[str, ...]:

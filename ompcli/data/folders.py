@@ -13,9 +13,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from ompcli.core.errors import InputError, first_line
+from ompcli.core.specs import Preprocessing
 from ompcli.data.spool import CHUNK
-from ompcli.errors import InputError, first_line
-from ompcli.specs import Preprocessing
 
 _TEST_FOLDERS = ("test", "val", "valid", "validation")
 _TEST_SHARE = 0.2

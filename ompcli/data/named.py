@@ -16,10 +16,10 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from ompcli.core.errors import DataUnavailableError, InputError, OmpError, first_line
+from ompcli.core.files import cache_folder, replacing
 from ompcli.data.arrays import Npz, to_labels, to_pixels
 from ompcli.data.classes import numbered_classes
-from ompcli.errors import DataUnavailableError, InputError, OmpError, first_line
-from ompcli.files import cache_folder, replacing
 
 CIFAR10_CLASSES = (
     "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck",

@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ class Split:
     labels: Tensor
     index: Tensor
     """Each image's place in the whole split."""
+    left_out: Mapping[str, int] = field(default_factory=dict)
+    """The images that were passed over, by a reason that completes "Left out 12 images that"."""
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -10,7 +10,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from ompcli.files import cache_folder
+from ompcli.core.files import cache_folder
 
 IN_MEMORY = 160 * 2**20
 """Bytes. CIFAR's training images just fit."""

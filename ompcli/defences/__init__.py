@@ -5,6 +5,8 @@ from importlib.metadata import EntryPoint, entry_points
 
 from ompcli.archs import build_layers
 from ompcli.archs.network import Network
+from ompcli.core.errors import InputError, unknown
+from ompcli.core.specs import ModelConfig
 from ompcli.defences.adv_bnn import AdvBnn
 from ompcli.defences.base import Combined, Defence, Plain
 from ompcli.defences.l2p import Learn2Perturb
@@ -12,8 +14,6 @@ from ompcli.defences.omp import Omp
 from ompcli.defences.pni import Pni
 from ompcli.defences.se_snn import SeSnn
 from ompcli.defences.wca import Wca
-from ompcli.errors import InputError, unknown
-from ompcli.specs import ModelConfig
 
 _COMPOSING: dict[str, type[Defence]] = {"wca": Wca, "omp": Omp}
 """In the order in which they change a network."""

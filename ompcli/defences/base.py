@@ -10,8 +10,8 @@ from torch.nn import Parameter, functional
 
 from ompcli.archs.layers import Layers
 from ompcli.archs.network import Network
-from ompcli.devices import mixed_precision
-from ompcli.specs import Spec
+from ompcli.core.devices import mixed_precision
+from ompcli.core.specs import Spec
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ompcli.archs.layers import Layers, Stochastic, layers_of
 from ompcli.archs.network import Network
 from ompcli.archs.resnet import Block
+from ompcli.core.errors import InputError
 from ompcli.defences.base import CLEAN, Batch, Defence, Perturb
-from ompcli.errors import InputError
 
 _FIRST, _LEAST = 0.25, 0.01
 

@@ -13,8 +13,8 @@ from ompcli.archs import find_arch
 from ompcli.archs.layers import Layers, PathNorm, Paths, initialise, replace_layers
 from ompcli.archs.network import Network
 from ompcli.archs.resnet import Block
+from ompcli.core.errors import unknown
 from ompcli.defences.base import Batch, Defence
-from ompcli.errors import unknown
 
 _FIRST = "conv1"
 _PARTED = 0.6

@@ -11,11 +11,11 @@ from ompcli.attacks.pgd import pgd
 from ompcli.attacks.problem import Problem
 from ompcli.attacks.reference import autoattack
 from ompcli.attacks.square import square
+from ompcli.core.draws import Draws, own_stream
+from ompcli.core.specs import AttackSpec
 from ompcli.data.split import Split
-from ompcli.draws import Draws, own_stream
 from ompcli.evaluation.judge import Verdict
-from ompcli.specs import AttackSpec
-from ompcli.targets.target import Target
+from ompcli.models.attacked import AttackedModel
 from ompcli.threat import threat_model
 
 _PROBE = 32
@@ -25,13 +25,13 @@ _QUERIES_WITHOUT_GRADIENT = 1000
 class Attacker:
     """One attack on one model. The masking check runs once, on `probed` and the first images."""
 
-    def __init__(self, spec: AttackSpec, seed: int, probed: Target, split: Split) -> None:
+    def __init__(self, spec: AttackSpec, seed: int, probed: AttackedModel, split: Split) -> None:
         self.spec, self._seed, self._probed, self._split = spec, seed, probed, split
         self._findings: Findings | None = None
 
     def attack(
         self,
-        target: Target,
+        target: AttackedModel,
         pool: Split,
         clean_logits: Tensor,
         sibling: bool = False,
@@ -66,13 +66,13 @@ class Attacker:
         with own_stream(device, self._seed):
             return masking.signs(self._problem(self._probed, self._split[:_PROBE].to(device)))
 
-    def _problem(self, target: Target, pool: Split) -> Problem:
+    def _problem(self, target: AttackedModel, pool: Split) -> Problem:
         spec, draws = self.spec, Draws(self._seed, pool.index)
         threat = threat_model(spec.norm, spec.eps)
         return Problem(target, pool.images(), pool.labels, draws, threat, spec.eight_bit)
 
 
-def attack_once(target: Target, images: Split, spec: AttackSpec, seed: int) -> Verdict:
+def attack_once(target: AttackedModel, images: Split, spec: AttackSpec, seed: int) -> Verdict:
     """Attack a few images, all in one pool."""
     pool = images.to(target.device)
     with own_stream(target.device, seed):

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ompcli import ranks
 from ompcli.attacks.pgd import logits_and_slope
+from ompcli.core import distributed
+from ompcli.core.devices import batch_size_for
+from ompcli.core.draws import Draws, own_stream
+from ompcli.core.progress import Advance, Progress, silent
+from ompcli.core.specs import DRAWS, AttackSpec, Loss
 from ompcli.data.split import Split
-from ompcli.devices import batch_size_for
-from ompcli.draws import Draws, own_stream
 from ompcli.evaluation.scores import accuracy
-from ompcli.progress import Advance, Progress, silent
-from ompcli.specs import DRAWS, AttackSpec, Loss
-from ompcli.targets.paths import Selection
-from ompcli.targets.target import Target
+from ompcli.models.attacked import AttackedModel
+from ompcli.models.selection import Selection
 
 _POOL_BATCHES = 16
 """Batches attacked together: enough to refill as images fall."""
@@ -23,25 +23,25 @@ _POOL_VALUES = 2**25
 """Bounds the memory: the audit holds a few dozen copies of a pool. A small GPU gets fewer."""
 
 
-def pools(target: Target, split: Split) -> Iterator[tuple[slice, Split]]:
+def pools(target: AttackedModel, split: Split) -> Iterator[tuple[slice, Split]]:
     """Yield the rows of each pool, and this rank's share of it on the target's device."""
     usual = target.batch_size or batch_size_for(target.device, split.shape)
     # A narrow network's larger batch must not enlarge the pool, whose memory is the images'.
-    batches = _POOL_BATCHES * min(usual, Target.batch_for(target, split.pixels.shape))
+    batches = _POOL_BATCHES * min(usual, AttackedModel.batch_for(target, split.pixels.shape))
     values = _POOL_VALUES
     if target.device.type == "cuda":
         memory = torch.cuda.get_device_properties(target.device).total_memory
-        values = min(ranks.gather(min(values, memory // 2048)))
-    size = ranks.count() * max(1, min(batches, values // math.prod(split.shape)))
+        values = min(distributed.gather(min(values, memory // 2048)))
+    size = distributed.count() * max(1, min(batches, values // math.prod(split.shape)))
     for start in range(0, len(split), size):
         rows = slice(start, min(start + size, len(split)))
-        yield rows, split[rows][ranks.share(rows.stop - start)].to(target.device)
+        yield rows, split[rows][distributed.share(rows.stop - start)].to(target.device)
 
 
 def chances(
-    target: Target, pool: Split, images: Tensor, logits: Tensor, seed: int, draws: int
+    target: AttackedModel, pool: Split, images: Tensor, logits: Tensor, seed: int, draws: int
 ) -> Tensor:
-    """Return `Target.chances` on the CPU."""
+    """Return `AttackedModel.chances` on the CPU."""
     with own_stream(target.device, seed, 1, int(pool.index[0])):
         return target.chances(images, logits, pool.labels, Draws(seed, pool.index), draws).cpu()
 
@@ -52,11 +52,11 @@ class CleanPool:
     def __init__(self, selection: Selection, pool: Split, seed: int) -> None:
         self._whole, self._aims = selection.whole.target, [aim.target for aim in selection.aims]
         self._pool, self._seed = pool, seed
-        self._logits: dict[Target, Tensor] = {}
-        self._chances: dict[tuple[Target, int], Tensor] = {}
-        self._slopes: dict[tuple[Target, Loss], Tensor] = {}
+        self._logits: dict[AttackedModel, Tensor] = {}
+        self._chances: dict[tuple[AttackedModel, int], Tensor] = {}
+        self._slopes: dict[tuple[AttackedModel, Loss], Tensor] = {}
 
-    def slope(self, target: Target, spec: AttackSpec) -> Tensor | None:
+    def slope(self, target: AttackedModel, spec: AttackSpec) -> Tensor | None:
         """Return the gradient of the attack's first step, unless that involves a random draw."""
         drawn = target.is_random or (target.is_noisy and spec.gradient_draws > 0)
         if drawn or not spec.starts_at_image:
@@ -67,7 +67,7 @@ class CleanPool:
             self._logits.setdefault(target, logits)
         return self._slopes[key]
 
-    def logits(self, target: Target) -> Tensor:
+    def logits(self, target: AttackedModel) -> Tensor:
         if target not in self._logits:
             # The paths' logits come from one pass through the stem.
             source = self._whole if target in self._aims else target
@@ -77,7 +77,7 @@ class CleanPool:
                 self._logits |= zip(self._aims, logits.chunk(len(self._aims)), strict=True)
         return self._logits[target]
 
-    def chances(self, target: Target, draws: int) -> Tensor:
+    def chances(self, target: AttackedModel, draws: int) -> Tensor:
         if (target, draws) not in self._chances:
             pool, logits = self._pool, self.logits(target)
             self._chances[target, draws] = chances(
@@ -86,7 +86,7 @@ class CleanPool:
         return self._chances[target, draws]
 
 
-def clean_logits(target: Target, split: Split, progress: Progress = silent) -> Tensor:
+def clean_logits(target: AttackedModel, split: Split, progress: Progress = silent) -> Tensor:
     """Return [members, images, classes] on the CPU."""
     parts = []
     for rows, pool in pools(target, split):
@@ -96,7 +96,11 @@ def clean_logits(target: Target, split: Split, progress: Progress = silent) -> T
 
 
 def clean_accuracies(
-    target: Target, split: Split, seed: int = 0, progress: Progress = silent, draws: int = DRAWS
+    target: AttackedModel,
+    split: Split,
+    seed: int = 0,
+    progress: Progress = silent,
+    draws: int = DRAWS,
 ) -> list[float]:
     """Return each member's accuracy."""
     parts = []
@@ -105,6 +109,6 @@ def clean_accuracies(
         own = None
         if len(pool):
             images = pool.images()
-            own = chances(target, pool, images, Target.logits(target, images), seed, draws)
-        parts += [part for part in ranks.gather(own) if part is not None]
+            own = chances(target, pool, images, AttackedModel.logits(target, images), seed, draws)
+        parts += [part for part in distributed.gather(own) if part is not None]
     return [accuracy(member) for member in torch.cat(parts, 1)]

@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ompcli import ranks
+from ompcli.core import distributed
+from ompcli.core.draws import own_stream
+from ompcli.core.errors import OmpError
+from ompcli.core.progress import Advance, Note, Progress, silent
+from ompcli.core.results import Row
+from ompcli.core.specs import AttackSpec
 from ompcli.data.split import Split
 from ompcli.data.spool import scratch_file
-from ompcli.draws import own_stream
-from ompcli.errors import OmpError
 from ompcli.evaluation.attacker import Attacker
 from ompcli.evaluation.clean import CleanPool, chances, pools
 from ompcli.evaluation.resume import Unfinished
 from ompcli.evaluation.tally import Tally
-from ompcli.progress import Advance, Note, Progress, silent
-from ompcli.results import Row
-from ompcli.specs import AttackSpec
-from ompcli.targets.paths import Aim, Selection
-from ompcli.targets.target import Target
+from ompcli.models.attacked import AttackedModel
+from ompcli.models.selection import Aim, Selection
 
 Value = TypeVar("Value")
 _MOST_SLOPES = 16
@@ -124,7 +124,7 @@ class _Job:
         for number, aim in enumerate(aims if len(self._pool) else []):
             report(number / len(aims))
             own.append(self._within_memory(partial(self._tally, attacker, aim, number > 0)))
-        shares = [tallies for tallies in ranks.gather(own) if tallies]
+        shares = [tallies for tallies in distributed.gather(own) if tallies]
         return [Tally.joined(each, side_by_side=True) for each in zip(*shares, strict=True)]
 
     def fields(self, spec: AttackSpec, aim: Aim, tally: Tally) -> dict[str, object]:
@@ -167,7 +167,7 @@ class _Job:
             try:
                 return work()
             except torch.OutOfMemoryError:
-                size = Target.batch_for(aims[1].target, self._pool.pixels.shape) // 2
+                size = AttackedModel.batch_for(aims[1].target, self._pool.pixels.shape) // 2
             if size == 0:
                 raise OmpError("the device has no memory for even one image: try --device cpu")
             self.progress(Note(f"Out of device memory: going on with batches of {size}"))

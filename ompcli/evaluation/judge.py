@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ompcli.attacks.problem import Problem
-from ompcli.errors import OmpError
+from ompcli.core.errors import OmpError
 from ompcli.threat import Threat
 
 _ROUNDING = 1e-6

@@ -11,10 +11,10 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from ompcli.devices import device_name
-from ompcli.errors import OmpError
-from ompcli.files import cache_folder, write_text
-from ompcli.results import Row
+from ompcli.core.devices import device_name
+from ompcli.core.errors import OmpError
+from ompcli.core.files import cache_folder, write_text
+from ompcli.core.results import Row
 
 
 class _Entry(BaseModel):

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from ompcli.results import Difference
+from ompcli.core.results import Difference
 
 Scores = NDArray[np.float64]
 """[runs, images]: each image's chance of a right answer, for runs that differ only in seed."""

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from ompcli import ranks
+from ompcli.core import distributed
+from ompcli.core.draws import own_stream
+from ompcli.core.errors import OmpError
+from ompcli.core.files import cache_folder, write_bytes
 from ompcli.data.split import Split
-from ompcli.draws import own_stream
-from ompcli.errors import OmpError
 from ompcli.evaluation.kept import cache_key
 from ompcli.evaluation.tally import Tally
-from ompcli.files import cache_folder, write_bytes
-from ompcli.targets.target import Target
+from ompcli.models.attacked import AttackedModel
 
 _PROBED = 4
 
@@ -22,7 +22,7 @@ _PROBED = 4
 class Unfinished:
     """A model is known by its answers, so this serves a module that has no file too."""
 
-    def __init__(self, targets: list[Target], split: Split, *inputs: object) -> None:
+    def __init__(self, targets: list[AttackedModel], split: Split, *inputs: object) -> None:
         device, digest = targets[0].device, hashlib.sha256(split.digest().encode())
         with own_stream(device, 0):
             clean = split[:_PROBED].images().to(device)
@@ -35,10 +35,10 @@ class Unfinished:
 
     def recall(self, attack: int, rows: slice) -> list[Tally] | None:
         self._files.append(file := self._file(attack, rows))
-        return ranks.from_first(lambda: _read(file))
+        return distributed.from_first(lambda: _read(file))
 
     def keep(self, attack: int, rows: slice, tallies: list[Tally]) -> None:
-        if ranks.is_first():
+        if distributed.is_first():
             torch.save([vars(tally) for tally in tallies], content := io.BytesIO())
             with suppress(OSError, OmpError):  # A cache that fails must not cost the result.
                 write_bytes(self._file(attack, rows), content.getbuffer())

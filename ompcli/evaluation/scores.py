@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ompcli.results import Row, Spread, Summary
+from ompcli.core.results import Row, Spread, Summary
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 

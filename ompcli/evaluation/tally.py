@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ompcli.core.results import Row
 from ompcli.data.split import Split
 from ompcli.evaluation.scores import accuracy, figures
-from ompcli.results import Row
-from ompcli.targets.paths import Aim
+from ompcli.models.selection import Aim
 
 
 @dataclass
@@ -46,6 +46,7 @@ class Tally:
         """Yield the rows of one scored model, each with its images' scores."""
         clean, robust = self.clean[name], self.robust[name]
         common = dict(fields) | {"model": name, "data": split.name, "split": split.part}
+        common["left_out"] = split.left_out
         common |= {"noisy": aim.target.is_noisy, "zero_gradients": self.blind, "signs": self.signs}
         if aim.paths == ("random",):
             common["every_path_accuracy"] = accuracy(robust.prod(0))

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MultipleLocator
 
-from ompcli.radius import format_radius
+from ompcli.core.radius import format_radius
 
 
 def panels(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:

@@ -5,8 +5,8 @@ import io
 import re
 from collections.abc import Callable
 
+from ompcli.core.results import CompareResult
 from ompcli.report.grids import sheet
-from ompcli.results import CompareResult
 
 _LATEX = {
     "\\": r"\textbackslash{}",

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ompcli.radius import format_radius
+from ompcli.core.radius import format_radius
+from ompcli.core.results import AttackResult, CompareResult, Entry, Row, Summary, TransferResult
 from ompcli.report.wording import attack_name, attack_title, interval, notes, percent, short_names
-from ompcli.results import AttackResult, CompareResult, Entry, Row, Summary, TransferResult
 
 _SPREAD = {"mean": "mean", "std": "deviation", "min": "least", "max": "most"}
 _OVER_PATHS = "Mean, deviation, least and most are over paths."

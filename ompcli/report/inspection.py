@@ -3,10 +3,10 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from ompcli.radius import format_radius
+from ompcli.core.radius import format_radius
+from ompcli.core.results import Inspection, Recalibration
 from ompcli.report.terminal import measure_lines, new_table, render
 from ompcli.report.wording import percent
-from ompcli.results import Inspection, Recalibration
 
 _MOST_COLUMNS = 10
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ompcli.files import output_path, replacing, write_text
+from ompcli.core.files import output_path, replacing, write_text
+from ompcli.core.results import AttackResult
 from ompcli.report.page import Gallery, html_page
-from ompcli.results import AttackResult
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

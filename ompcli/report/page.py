@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
+from ompcli.core.results import AttackResult, CompareResult, TransferResult
 from ompcli.report.grids import sheet
-from ompcli.results import AttackResult, CompareResult, TransferResult
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

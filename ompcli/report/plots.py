@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ompcli.core.results import AttackResult, CompareResult, Row
 from ompcli.report.figures import label_radii, panels, plain
 from ompcli.report.grids import by_attack, is_matrix, matrix
 from ompcli.report.wording import attack_title, short_names
-from ompcli.results import AttackResult, CompareResult, Row
 
 Lines = dict[str, dict[float, list[float]]]
 """Each line's accuracies at each radius. Several at one radius make a band."""

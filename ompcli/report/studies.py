@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
+from ompcli.core.results import BoundPoint
 from ompcli.report.figures import label_radii, panels, plain
-from ompcli.results import BoundPoint
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,8 @@ from rich.console import Group, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ompcli.radius import format_radius
-from ompcli.report.grids import Grid, sheet
-from ompcli.report.wording import attack_title, interval, percent
-from ompcli.results import (
+from ompcli.core.radius import format_radius
+from ompcli.core.results import (
     AttackResult,
     BoundStudy,
     DemoResult,
@@ -19,6 +17,8 @@ from ompcli.results import (
     NoiseStudy,
     TrainResult,
 )
+from ompcli.report.grids import Grid, sheet
+from ompcli.report.wording import attack_title, interval, percent
 
 _GRAPHS = {
     "deterministic": [],

@@ -4,9 +4,9 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ompcli.radius import format_radius
-from ompcli.results import Row
-from ompcli.specs import AttackSpec
+from ompcli.core.radius import format_radius
+from ompcli.core.results import Row
+from ompcli.core.specs import AttackSpec
 
 _NORMS = {"linf": "Linf", "l2": "L2"}
 _LOSSES = {"margin": "the soft margin", "ce": "cross-entropy"}
@@ -98,6 +98,7 @@ def notes(rows: Sequence[Row]) -> list[str]:
         f"Percent of {first.n:,} {first.data} {first.split} images, seed {first.seed}. "
         "Intervals are over images."
     )
+    lines += [f"Left out {count:,} images that {why}." for why, count in first.left_out.items()]
     if first.source:
         paths = {row.source_path for row in rows} - {None}
         where = f", path {paths.pop()}" if len(paths) == 1 else ""

@@ -3,7 +3,7 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from ompcli.entries import Pulled, Pushed, ZooEntry, ZooList
+from ompcli.core.entries import Pulled, Pushed, ZooEntry, ZooList
 from ompcli.report.terminal import new_table, render
 from ompcli.report.wording import percent
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from torch import Tensor
 
 from ompcli.archs.network import Network
+from ompcli.core.errors import InputError
+from ompcli.core.specs import ModelConfig, Preprocessing
 from ompcli.data.named import CIFAR10_CLASSES
 from ompcli.defences.omp import Omp, omp_layer
-from ompcli.errors import InputError
-from ompcli.specs import ModelConfig, Preprocessing
 from ompcli.store.folder import filled_network, outline
 from ompcli.store.model import AUTHORS
 from ompcli.store.weights import read_weights

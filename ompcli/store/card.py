@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
+from ompcli.core.entries import Figure
+from ompcli.core.errors import first_line
+from ompcli.core.results import TrainResult
+from ompcli.core.specs import ModelConfig
 from ompcli.defences import defence_of
-from ompcli.entries import Figure
-from ompcli.errors import first_line
-from ompcli.results import TrainResult
-from ompcli.specs import ModelConfig
 
 
 def run_figures(result: TrainResult) -> list[Figure]:

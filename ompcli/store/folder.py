@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ompcli.archs import ARCHS
 from ompcli.archs.network import Network
+from ompcli.core.errors import InputError, first_line
+from ompcli.core.files import write_bytes, write_text
+from ompcli.core.specs import FORMAT_VERSION, ModelConfig
 from ompcli.defences import build_network
-from ompcli.errors import InputError, first_line
-from ompcli.files import write_bytes, write_text
-from ompcli.specs import FORMAT_VERSION, ModelConfig
 from ompcli.store.weights import read_weights
 from ompcli.store.zoo import CARD, CONFIG, WEIGHTS
 
@@ -22,7 +22,8 @@ _LARGEST_CONFIG = 8 * 2**20
 
 
 def save_folder(folder: Path, config: ModelConfig, net: Network, card: str) -> None:
-    state = {key: value.cpu().contiguous() for key, value in net.state_dict().items()}
+    # Copies, since safetensors refuses the tensors that two layers share.
+    state = {key: value.cpu().contiguous().clone() for key, value in net.state_dict().items()}
     write_bytes(folder / WEIGHTS, safetensors.torch.save(state))
     write_text(folder / CARD, card)
     # Last: a folder that has a config is whole.

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from ompcli.core.errors import InputError
+from ompcli.core.specs import ModelConfig, Preprocessing
 from ompcli.data.classes import numbered_classes
 from ompcli.data.named import NAMED
-from ompcli.errors import InputError
-from ompcli.specs import ModelConfig, Preprocessing
 from ompcli.store.model import Model, OnnxModel, TorchModel
 from ompcli.store.weights import check_not_text
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ompcli.errors import InputError, OmpError, first_line
-from ompcli.files import cache_lock
+from ompcli.core.errors import InputError, OmpError, first_line
+from ompcli.core.files import cache_lock
 from ompcli.store.folder import load_folder, read_config
 from ompcli.store.weights import check_not_text, file_hashes
 from ompcli.store.zoo import CARD, CONFIG, WEIGHTS

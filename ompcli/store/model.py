@@ -10,12 +10,12 @@ from torch import nn
 
 from ompcli.archs.layers import Noise, Stochastic
 from ompcli.archs.network import Network
+from ompcli.core.errors import DataUnavailableError, InputError
+from ompcli.core.specs import ModelConfig
 from ompcli.data import load_split
 from ompcli.data.classes import numbered_classes
 from ompcli.data.split import Split
 from ompcli.defences import defence_of
-from ompcli.errors import DataUnavailableError, InputError
-from ompcli.specs import ModelConfig
 
 AUTHORS = "the OMP authors"
 """The origin of weights that state no licence, and of any that began as those."""

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ompcli.entries import Figure, Pushed
-from ompcli.errors import InputError
-from ompcli.progress import Note, Progress, silent
+from ompcli.core.entries import Figure, Pushed
+from ompcli.core.errors import InputError
+from ompcli.core.progress import Note, Progress, silent
 from ompcli.store.card import model_card, run_figures, with_metadata
 from ompcli.store.folder import save_folder
 from ompcli.store.hub import SCHEME, explained, parse_repository

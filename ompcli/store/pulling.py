@@ -7,11 +7,11 @@ from http.client import HTTPException
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ompcli.core.entries import Pulled, Source, ZooEntry
+from ompcli.core.errors import InputError, OmpError, first_line
+from ompcli.core.files import cache_folder, cache_lock, write_text
+from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.defences import defence_of
-from ompcli.entries import Pulled, Source, ZooEntry
-from ompcli.errors import InputError, OmpError, first_line
-from ompcli.files import cache_folder, cache_lock, write_text
-from ompcli.progress import Advance, Note, Progress, silent
 from ompcli.store.authors import load_checkpoint
 from ompcli.store.card import model_card
 from ompcli.store.folder import load_folder, save_folder

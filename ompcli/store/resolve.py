@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ompcli.archs.foreign import is_foreign
-from ompcli.errors import InputError, OmpError, did_you_mean
-from ompcli.files import cache_folder, write_text
+from ompcli.archs.libraries import is_foreign
+from ompcli.core.errors import InputError, OmpError, did_you_mean
+from ompcli.core.files import cache_folder, write_text
 from ompcli.store.authors import load_checkpoint
+from ompcli.store.external import is_script, load_library_model, load_script_model
 from ompcli.store.folder import load_folder
-from ompcli.store.foreign import is_script, load_library_model, load_script_model
 from ompcli.store.graphs import read_graph
 from ompcli.store.hub import SCHEME
 from ompcli.store.model import Model, OnnxModel, TorchModel

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ompcli.errors import InputError
-from ompcli.files import write_text
-from ompcli.results import TrainResult
-from ompcli.specs import FORMAT_VERSION
+from ompcli.core.errors import InputError
+from ompcli.core.files import write_text
+from ompcli.core.results import TrainResult
+from ompcli.core.specs import FORMAT_VERSION
 from ompcli.store.folder import check_version
 from ompcli.store.zoo import CONFIG
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ompcli.entries import ZooEntry, ZooList
-from ompcli.errors import InputError, did_you_mean
-from ompcli.files import cache_folder
-from ompcli.progress import Progress, silent
+from ompcli.core.entries import ZooEntry, ZooList
+from ompcli.core.errors import InputError, did_you_mean
+from ompcli.core.files import cache_folder
+from ompcli.core.progress import Progress, silent
 
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 ENTRY = "entry.json"

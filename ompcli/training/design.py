@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from ompcli.archs.foreign import find_foreign, is_foreign
+from ompcli.archs.libraries import find_foreign, is_foreign
+from ompcli.core.errors import InputError
+from ompcli.core.options import TrainOptions
+from ompcli.core.specs import SMALLEST_IMAGE, ModelConfig, Preprocessing
 from ompcli.data import is_folder, is_named, natural_shape
 from ompcli.data.split import Split
 from ompcli.defences import find_baseline
 from ompcli.defences.base import Defence
 from ompcli.defences.omp import Omp, can_start_close, omp_layer
 from ompcli.defences.wca import Wca
-from ompcli.errors import InputError
-from ompcli.options import TrainOptions
-from ompcli.specs import SMALLEST_IMAGE, ModelConfig, Preprocessing
 from ompcli.store.model import TorchModel
 from ompcli.training.recipes import Recipe
 

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from ompcli import ranks
+from ompcli.core import distributed
+from ompcli.core.draws import seed_stream
+from ompcli.core.errors import InputError, OmpError
+from ompcli.core.files import write_bytes, write_text
+from ompcli.core.progress import Advance, Note, Progress
 from ompcli.data.split import Split
-from ompcli.draws import seed_stream
-from ompcli.errors import InputError, OmpError
-from ompcli.files import write_bytes, write_text
-from ompcli.progress import Advance, Note, Progress
 from ompcli.training.trainer import Trainer
 from ompcli.training.validation import chance_gap, validate
 
@@ -70,7 +70,7 @@ def fit(
         line = {"epoch": epoch + 1, "lr": recipe.rate(epoch, 0.5), "loss": loss} | figures
         line |= trainer.defence.measure(net) | {"seconds": time.perf_counter() - started}
         history.metrics.append(line)
-        ranks.from_first(partial(_save, trainer, history, folder))
+        distributed.from_first(partial(_save, trainer, history, folder))
         progress(Note(_describe(line, recipe.epochs)))
 
     net.load_state_dict(history.kept_weights)
@@ -90,7 +90,7 @@ def _save(trainer: Trainer, history: History, folder: Path) -> None:
 
 
 def _restore(trainer: Trainer, file: Path) -> History:
-    state = ranks.from_first(partial(_read, file))
+    state = distributed.from_first(partial(_read, file))
     if state is None:
         return History()
     trainer.restore(state)

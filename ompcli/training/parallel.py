@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ompcli import ranks
-from ompcli.draws import seed_stream
-from ompcli.errors import InputError
+from ompcli.core import distributed
+from ompcli.core.draws import seed_stream
+from ompcli.core.errors import InputError
 
 
 class _NextLoss(nn.Module):
@@ -30,7 +30,7 @@ class Parallel:
     def __init__(self, net: nn.Module, memory: Tensor) -> None:
         self._net, self._memory = net, memory
         self._ddp = None
-        if ranks.count() > 1:
+        if distributed.count() > 1:
             # A path may sit a step out. Statistics are shared once an epoch, below.
             # torch 2.9 has no other name for broadcast_buffers, of which later releases warn.
             with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -39,11 +39,12 @@ class Parallel:
                 )
 
     def share(self, rows: Tensor) -> Tensor:
-        if self._ddp and len(rows) < 2 * ranks.count():
+        if self._ddp and len(rows) < 2 * distributed.count():
             raise InputError(
-                f"a batch of {len(rows)} is too small for {ranks.count()} ranks: raise --batch-size"
+                f"a batch of {len(rows)} is too small for {distributed.count()} ranks: "
+                "raise --batch-size"
             )
-        return rows[ranks.share(len(rows))]
+        return rows[distributed.share(len(rows))]
 
     def each(self, losses: Iterator[Tensor]) -> Iterator[Tensor]:
         """Yield the losses, set up so that their gradients are averaged over the ranks."""
@@ -60,12 +61,12 @@ class Parallel:
             yield
             return
         seed, before = int(torch.randint(2**62, ())), self._memory.clone()
-        seed_stream(seed, ranks.rank() + 1)
+        seed_stream(seed, distributed.rank() + 1)
         yield
         seed_stream(seed, 0)
         # Each image was with one rank.
         change = self._memory - before
-        distributed.all_reduce(change)
+        torch.distributed.all_reduce(change)
         self._memory.copy_(before + change)
         for buffer in self._net.buffers():
-            distributed.broadcast(buffer, 0)
+            torch.distributed.broadcast(buffer, 0)

@@ -8,9 +8,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ompcli.errors import InputError
-from ompcli.files import check_new_folder, check_writable, remove_leftovers
-from ompcli.options import flag
+from ompcli.core.errors import InputError
+from ompcli.core.files import check_new_folder, check_writable, remove_leftovers
+from ompcli.core.options import flag
 from ompcli.store.runs import RunRecord, is_finished, last_run, read_record
 from ompcli.training.plan import default_name
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ompcli.archs.foreign import is_foreign
+from ompcli.archs.libraries import is_foreign
+from ompcli.core.errors import InputError
+from ompcli.core.options import TrainOptions, command_line, complete, flag, given
+from ompcli.core.radius import parse_radius
+from ompcli.core.specs import ModelConfig
 from ompcli.data import is_named, load_split
 from ompcli.data.named import NAMED
 from ompcli.data.split import Split
 from ompcli.defences import find_baseline
-from ompcli.errors import InputError
-from ompcli.options import TrainOptions, command_line, complete, flag, given
-from ompcli.radius import parse_radius
-from ompcli.specs import ModelConfig
 from ompcli.store.model import AUTHORS, TorchModel
 from ompcli.store.resolve import resolve
 from ompcli.store.runs import RunRecord

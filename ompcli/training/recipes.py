@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ompcli.archs import find_arch
-from ompcli.archs.foreign import is_foreign
-from ompcli.errors import InputError
-from ompcli.options import TrainOptions, given
-from ompcli.specs import Activation
+from ompcli.archs.libraries import is_foreign
+from ompcli.core.errors import InputError
+from ompcli.core.options import TrainOptions, given
+from ompcli.core.specs import Activation
 from ompcli.training.adversary import Adversary
 from ompcli.training.iaat import Iaat
 from ompcli.training.trades import Trades

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ompcli import ranks
 from ompcli.archs.layers import layers_of
 from ompcli.archs.network import Network
+from ompcli.core import distributed
+from ompcli.core.cuda_graphs import CudaGraphs
+from ompcli.core.devices import has_bfloat16, timed_kernels
 from ompcli.data.augment import crop_and_flip
 from ompcli.data.split import Split, as_images
 from ompcli.defences.base import CLEAN, Batch, Defence
-from ompcli.devices import has_bfloat16, timed_kernels
-from ompcli.replay import Replayed
 from ompcli.training.adversary import Adversary
 from ompcli.training.optimisers import Optimisers
 from ompcli.training.parallel import Parallel
@@ -52,8 +52,8 @@ class Trainer:
         # An adversary that draws its path in Python would meet the same one at every replay.
         draws_paths = recipe.as_published or (net.has_tail and not self._dealt)
         replays = defence.replayable and not (recipe.adversary and draws_paths)
-        replays &= device.type == "cuda" and ranks.count() == 1
-        self._run: Callable[..., Tensor] = Replayed(self._step, device) if replays else self._step
+        replays &= device.type == "cuda" and distributed.count() == 1
+        self._run: Callable[..., Tensor] = CudaGraphs(self._step, device) if replays else self._step
 
     def epoch(self, epoch: int, report: Callable[[float], None]) -> float:
         """Run the epoch of this number, from 0, reporting the share done. Return its mean loss."""
@@ -71,7 +71,7 @@ class Trainer:
                 setting = Setting(recipe.adversary_in(epoch), paths)
                 losses.append(self._run(setting, schedule[step], *self._read(rows)))
                 report((step + 1) / len(order))
-        return sum(ranks.gather(torch.stack(losses).mean().item())) / ranks.count()
+        return sum(distributed.gather(torch.stack(losses).mean().item())) / distributed.count()
 
     @torch.no_grad()
     def recalibrate(self, paths: Sequence[int], images: int, epoch: int) -> None:
@@ -132,7 +132,9 @@ class Trainer:
         order = torch.randperm(len(self.split)).to(self.split.labels.device)
         batches = list(order.split(self.recipe.batch_size))
         # A last batch of a few images would be one very noisy step. BatchNorm needs two.
-        if len(batches[-1]) < (2 * ranks.count() if self.recipe.as_published else len(batches[0])):
+        if len(batches[-1]) < (
+            2 * distributed.count() if self.recipe.as_published else len(batches[0])
+        ):
             del batches[max(1, len(batches) - 1) :]
         return batches
 

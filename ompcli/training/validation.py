@@ -6,7 +6,7 @@ from ompcli.attacks.protocols import default_pgd
 from ompcli.data.split import Split, draw_across_classes
 from ompcli.evaluation.clean import clean_accuracies
 from ompcli.evaluation.evaluate import evaluate
-from ompcli.targets.paths import select
+from ompcli.models.selection import select
 from ompcli.training.trainer import Trainer
 
 _MOST = 1000

@@ -1,0 +1,117 @@
+"""ompcli.attack."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Unpack
+
+from ompcli.api.gallery import gallery
+from ompcli.api.saving import ImageFiles
+from ompcli.attacks.protocols import plan_attacks
+from ompcli.core import distributed
+from ompcli.core.devices import pick_device, with_gradients
+from ompcli.core.errors import InputError
+from ompcli.core.options import AttackOptions, command_line, complete
+from ompcli.core.progress import Note, Progress, silent
+from ompcli.core.results import AttackResult
+from ompcli.core.specs import AttackSpec
+from ompcli.evaluation.evaluate import evaluate
+from ompcli.evaluation.scores import summarise
+from ompcli.models.selection import Aim, Selection, parse_path, select, select_model
+from ompcli.report.outputs import Outputs
+from ompcli.store.model import OnnxModel, TorchModel
+from ompcli.store.resolve import find_source, resolve_any
+
+
+@with_gradients
+def attack(
+    model: str | Path | None = None,
+    *,
+    save_adv: str | Path | None = None,
+    save_png: str | Path | None = None,
+    report: str | Path | None = None,
+    plot: str | Path | None = None,
+    progress: Progress = silent,
+    **options: Unpack[AttackOptions],
+) -> AttackResult:
+    """Measure a model's accuracy under FGSM, PGD, the audit or AutoAttack.
+
+    Args:
+        model: A model folder, a zoo name, hf://owner/repo, one of the OMP authors' .pth files, an
+            .onnx file, timm:NAME, torchvision:NAME or file.py:function. None is the last run
+            started from the working folder, or the zoo's sample model if there is none.
+        save_adv: An .npz file for the adversarial images. Several rows get a suffixed file each.
+        save_png: A new folder for them as PNG files. They are then scored after rounding.
+        report: An .html file for a self-contained report.
+        plot: A .png, .svg or .pdf file for accuracy against radius.
+        progress: Called with each `Note` and `Advance`.
+        **options: The command's options, as `ompcli.core.options.AttackOptions` lists them, such as
+            `audit="8/255"`, `fgsm=[0.01, 0.02]`, `path="random"`, `protocol="paper"`, `limit=1000`.
+
+    Returns:
+        A row per attack, radius and path, and their spread over paths.
+
+    Raises:
+        InputError: An option, the model or the data cannot be used.
+    """
+    asked, options = options, complete(AttackOptions, options)
+    seed, data, part = options["seed"], options["data"], options["split"]
+    pick_device(options["device"])
+    outputs, saved = Outputs(report, plot), ImageFiles(save_adv, save_png)
+    loaded = resolve_any(model, data, part, options["image_size"])
+    specs = plan_attacks(
+        options, loaded.protocol, "audit" if isinstance(loaded, OnnxModel) else "pgd"
+    )
+    specs = [spec.model_copy(update={"eight_bit": save_png is not None}) for spec in specs]
+    path = parse_path(options["path"], loaded)
+    source = find_source(loaded) if isinstance(loaded, OnnxModel) else None
+    split = (source or loaded).load_data(data, part, options["limit"], seed)
+    saved.check(split, [data, (source or loaded).own_data])
+    name, selection, scored = loaded.name, select_model(loaded, path, split, options), None
+    if isinstance(loaded, OnnxModel):
+        specs = [
+            s.model_copy(update={"attack": "black-box"}) if s.attack == "audit" else s
+            for s in specs
+        ]
+        name, selection, scored = _through_source(loaded, source, selection, specs)
+    progress(Note(f"Model: {loaded.describe()}"))
+
+    outcomes = evaluate(
+        name,
+        selection,
+        split,
+        specs,
+        seed,
+        scored=scored,
+        keep_images=saved.wanted,
+        progress=progress,
+    )
+    rows = [outcome.row for outcome in outcomes]
+    result = AttackResult(
+        results=rows, summary=summarise(rows), images_per_rank=distributed.sizes(len(split))
+    )
+    if distributed.is_first():
+        aim = selection.aims[0]
+        shown = scored[loaded.name] if scored else aim
+        result.files = saved.write(outcomes, split) + outputs.write(
+            result,
+            command_line("attack", [loaded.name], asked),
+            lambda: [gallery(loaded.name, aim.target, shown, split, specs[-1], seed)],
+        )
+    return result
+
+
+def _through_source(
+    graph: OnnxModel, source: TorchModel | None, own: Selection, specs: Sequence[AttackSpec]
+) -> tuple[str, Selection, dict[str, Aim] | None]:
+    """Return what to attack in a file's place, and what to score. A file has no gradients."""
+    target = own.whole.target
+    if source is not None:
+        path = parse_path(graph.source_path, source, ["ensemble"])
+        attacked = select(source.net, path, target.device, target.batch_size, noise=target.is_noisy)
+        return source.name, attacked, {graph.name: own.whole}
+    if any(spec.attack != "black-box" for spec in specs):
+        raise InputError(
+            f"{graph.name} is an ONNX file, which has no gradients, and its source model is not at "
+            "hand: use --audit, which searches without them, or give it to transfer as a target"
+        )
+    return graph.name, own, None

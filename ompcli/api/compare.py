@@ -1,0 +1,196 @@
+"""ompcli.compare."""
+
+import json
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from ompcli.api.gallery import gallery
+from ompcli.attacks.protocols import plan_attacks
+from ompcli.core import distributed
+from ompcli.core.devices import pick_device, with_gradients
+from ompcli.core.errors import InputError
+from ompcli.core.options import AttackOptions, command_line, complete, given
+from ompcli.core.progress import Note, Progress, silent
+from ompcli.core.results import CompareResult, Entry
+from ompcli.core.specs import AttackSpec
+from ompcli.data.split import Split
+from ompcli.evaluation.evaluate import Outcome, evaluate
+from ompcli.evaluation.kept import cache_key, keep, recall
+from ompcli.evaluation.paired import differences
+from ompcli.evaluation.scores import spread, summarise, wilson_interval
+from ompcli.models.selection import parse_path, select_model
+from ompcli.report.outputs import Outputs
+from ompcli.report.page import Gallery
+from ompcli.store.model import Model, OnnxModel, check_alike
+from ompcli.store.resolve import resolve_any
+
+
+@with_gradients
+def compare(
+    *models: str | Path,
+    report: str | Path | None = None,
+    plot: str | Path | None = None,
+    fresh: bool = False,
+    progress: Progress = silent,
+    **options: Unpack[AttackOptions],
+) -> CompareResult:
+    """Attack several models on the same images, and test each against the first.
+
+    Runs that differ only in seed become one entry. Finished results are kept in the user's cache,
+    so adding a model to a comparison costs that model alone.
+
+    Args:
+        *models: The models, as for `attack`. The first is the reference.
+        report: An .html file for a self-contained report.
+        plot: A .png, .svg or .pdf file for accuracy against radius.
+        fresh: Compute every result again, even those that were kept.
+        progress: Called with each `Note` and `Advance`.
+        **options: As for `attack`. `path` applies to the models that have paths. With
+            `protocol="paper"`, every model meets the protocol of each paper that is represented.
+
+    Raises:
+        InputError: An option, a model or the data cannot be used, or the models do not match.
+    """
+    asked, options = options, complete(AttackOptions, options)
+    seed, part = options["seed"], options["split"]
+    pick_device(options["device"])
+    outputs = Outputs(report, plot)
+    if not models:
+        raise InputError("there is nothing to compare: name two or more models")
+    loaded = _load(models, options)
+    check_alike(loaded)
+    papers = sorted({model.protocol for model in loaded})
+    specs = list(dict.fromkeys(spec for paper in papers for spec in plan_attacks(options, paper)))
+    paths = {model.name: parse_path(options["path"], model, lenient=True) for model in loaded}
+    split = loaded[0].load_data(options["data"], part, options["limit"], seed)
+
+    outcomes, images = {}, split.digest()
+    for model in loaded:
+        progress(Note(f"Model: {model.describe()}"))
+        outcomes[model.name] = _measure(
+            model, paths[model.name], split, images, specs, options, fresh, progress
+        )
+    rows = [o.row for by_spec in outcomes.values() for spec in specs for o in by_spec[spec]]
+    groups = _seed_groups(loaded)
+    entries = [
+        entry
+        for spec in specs
+        for entry in _entries([[outcomes[m.name][spec] for m in group] for group in groups], spec)
+    ]
+    result = CompareResult(results=rows, summary=summarise(rows), entries=entries)
+    result.images_per_rank = distributed.sizes(len(split))
+
+    def pictures(model: Model) -> Gallery:
+        aim = select_model(model, paths[model.name], split, options).aims[0]
+        return gallery(model.name, aim.target, aim, split, specs[-1], seed)
+
+    if distributed.is_first():
+        result.files = outputs.write(
+            result,
+            command_line("compare", list(outcomes), asked),
+            lambda: [pictures(group[0]) for group in groups],
+        )
+    return result
+
+
+def _load(references: Sequence[str | Path], options: AttackOptions) -> list[Model]:
+    models, data = {}, options["data"]
+    for reference in references:
+        model = resolve_any(reference, data, options["split"], options["image_size"])
+        if isinstance(model, OnnxModel):
+            raise InputError(
+                f"{model.name} is an ONNX file, which has no gradients, and a column takes one "
+                "attack: name the model that it came from"
+            )
+        models[model.name], data = model, data or model.config.data or model.own_data
+    return list(models.values())
+
+
+def _measure(
+    model: Model,
+    path: int | str,
+    split: Split,
+    images: str,
+    specs: Sequence[AttackSpec],
+    options: AttackOptions,
+    fresh: bool,
+    progress: Progress,
+) -> dict[AttackSpec, list[Outcome]]:
+    """Return a model's outcomes under each attack: kept ones, and the rest computed and kept."""
+    seed, device, fingerprint = options["seed"], pick_device(options["device"]), model.fingerprint()
+    inputs = (fingerprint, path, images, split.part, seed, options["batch_size"])
+    keys = {spec: cache_key(device, *inputs, spec.model_dump()) for spec in specs if fingerprint}
+    found = {}
+    for spec, key in ({} if fresh else keys).items():
+        if kept := distributed.from_first(partial(recall, key, model.name, split.name)):
+            found[spec] = [Outcome(*each) for each in kept]
+    if missing := [spec for spec in specs if spec not in found]:
+        selection = select_model(model, path, split, options)
+        outcomes = evaluate(model.name, selection, split, missing, seed, progress=progress)
+        count = len(outcomes) // len(missing)
+        for number, spec in enumerate(missing):
+            found[spec] = outcomes[number * count : (number + 1) * count]
+            if spec in keys and distributed.is_first():
+                keep(keys[spec], [o.row for o in found[spec]], [o.scores for o in found[spec]])
+    return found
+
+
+def _seed_groups(models: Sequence[Model]) -> list[list[Model]]:
+    """Group the runs that differ only in seed. A second run of one seed is not a new sample."""
+    groups: dict[object, dict[str, Model]] = defaultdict(dict)
+    for model in models:
+        recipe, seed = _recipe_and_seed(model)
+        groups[model.name if seed in groups[recipe] else recipe][seed] = model
+    return [list(group.values()) for group in groups.values()]
+
+
+def _recipe_and_seed(model: Model) -> tuple[str, str]:
+    options = model.config.training.get("options")
+    if not isinstance(options, dict):
+        return model.name, ""
+    recipe = [
+        given(options | {"seed": None}),
+        model.config.training.get("images"),
+        str(model.own_data),
+    ]
+    return json.dumps(recipe, sort_keys=True), str(options.get("seed"))
+
+
+def _entries(groups: list[list[list[Outcome]]], spec: AttackSpec) -> list[Entry]:
+    """Return an entry per group under one attack, from outcomes by group, run and path."""
+    scores = [
+        np.array([np.mean([o.scores.numpy() for o in run], axis=0) for run in group])
+        for group in groups
+    ]
+    entries = []
+    gaps = [None, *differences(scores[0], scores[1:])]
+    for group, runs, gap in zip(groups, scores, gaps, strict=True):
+        rows = [outcome.row for run in group for outcome in run]
+        names, robust = [run[0].row.model for run in group], float(runs.mean())
+        entries.append(
+            Entry(
+                name=names[0] if len(names) == 1 else f"{_common(names)} ({len(names)} seeds)",
+                models=names,
+                attack=spec,
+                clean_accuracy=statistics.fmean(row.clean_accuracy for row in rows),
+                robust_accuracy=robust,
+                balanced_robust_accuracy=statistics.fmean(r.balanced_robust_accuracy for r in rows),
+                interval=wilson_interval(robust, rows[0].n),
+                over_seeds=spread(runs.mean(1).tolist()) if len(runs) > 1 else None,
+                difference=gap,
+            )
+        )
+    return entries
+
+
+def _common(names: list[str]) -> str:
+    prefix = os.path.commonprefix(names)  # noqa: RUF071
+    # A shared folder says nothing of the runs in it.
+    return f"{prefix if prefix and not prefix.endswith(os.sep) else names[0]}*"

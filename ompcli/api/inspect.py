@@ -1,0 +1,125 @@
+"""ompcli.inspect: a model's paths and noise, and what an attack does to its features."""
+
+from pathlib import Path
+from typing import Unpack
+
+import torch
+from torch import Tensor, nn
+
+from ompcli.archs.layers import Stochastic, replace_layers
+from ompcli.archs.network import Network
+from ompcli.attacks.protocols import default_pgd
+from ompcli.core.devices import exact_float32, pick_device, with_gradients
+from ompcli.core.errors import InputError
+from ompcli.core.files import output_path
+from ompcli.core.options import CommonOptions, complete
+from ompcli.core.progress import Advance, Note, Progress, silent
+from ompcli.core.radius import parse_radius
+from ompcli.core.results import Inspection, LayerChange
+from ompcli.defences import defence_of
+from ompcli.defences.omp import path_cosines
+from ompcli.evaluation.attacker import attack_once
+from ompcli.evaluation.clean import clean_accuracies
+from ompcli.models.selection import parse_path, select, select_model
+from ompcli.report.outputs import PLOT_KINDS, write_figure
+from ompcli.store.model import check_alike
+from ompcli.store.resolve import resolve, resolve_any
+
+_SHOWN = 3
+
+
+@with_gradients
+def inspect(
+    model: str | Path | None = None,
+    *,
+    path: int | str = 0,
+    pgd: str | float = "8/255",
+    source: str | Path | None = None,
+    plot: str | Path | None = None,
+    progress: Progress = silent,
+    **options: Unpack[CommonOptions],
+) -> Inspection:
+    """Describe a model's paths and noise, and how far PGD moves its features, layer by layer.
+
+    Args:
+        model: One of ompcli's own models, as for `attack`.
+        path: The path whose features are followed.
+        pgd: The Linf radius. Every image gets all the steps.
+        source: Another model to make the adversarial images on.
+        plot: A .png, .svg or .pdf file for the first feature maps of clean and attacked images.
+        progress: Called with each `Note` and `Advance`.
+        **options: `data`, `limit` (200 by default), `batch_size`, `device` and `seed`.
+    """
+    options, eps = complete(CommonOptions, options), parse_radius(pgd, "--pgd")
+    device, seed = pick_device(options["device"]), options["seed"]
+    file = None if plot is None else output_path(plot, *PLOT_KINDS)
+    loaded = resolve(model)
+    origin = (
+        loaded if source is None else resolve_any(source, options["data"] or loaded.config.data)
+    )
+    check_alike([loaded, origin])
+    net, number = loaded.net, int(parse_path(path, loaded, []))
+    split = loaded.load_data(options["data"], "test", options["limit"] or 200, seed)
+    attacked = select_model(origin, number if source is None else 0, split, options).whole.target
+    if not attacked.has_gradients:
+        raise InputError(f"{origin.name} has no gradients: name the model that it came from")
+    progress(Note(f"Model: {loaded.describe()}"))
+
+    layers = _layers(net, number).to(device)
+    spec = default_pgd(eps).model_copy(update={"keep": "last"})
+    sizes, spreads = [], []
+    for done, batch in enumerate(batches := split.chunks(attacked.batch_for(split.pixels.shape))):
+        progress(Advance("attacking", done, len(batches)))
+        pair = [batch.images().to(device), attack_once(attacked, batch, spec, seed).images]
+        if file and done == 0:
+            _draw(layers, [images[:_SHOWN] for images in pair], file)
+        lengths, logits = _follow(layers, *pair)
+        sizes.append(lengths)
+        spreads.append(logits.std(1))
+    change, size = torch.cat(sizes, 2).mean(2).T.tolist()
+    every = select(net, parse_path("all", loaded), device, options["batch_size"]).whole.target
+    return Inspection(
+        model=loaded.name,
+        path=number if loaded.paths else None,
+        source=origin.name,
+        n=len(split),
+        eps=eps,
+        clean_accuracy=clean_accuracies(every, split, seed),
+        cosines=path_cosines(net).tolist() if net.has_paths else None,
+        measures=defence_of(loaded.config).measure(net)
+        | {"logit_scale": torch.cat(spreads).mean().item()},
+        layers=[
+            LayerChange(name=name, change=moved, size=large)
+            for name, moved, large in zip(layers, change, size, strict=True)
+        ],
+        file=file,
+    )
+
+
+def _layers(net: Network, path: int) -> nn.ModuleDict:
+    """Return one path's layers by name, unfolded and free of noise."""
+    names = [name for name, _ in net.layers.named_children()]
+    layers = nn.ModuleDict(dict(zip(names, net.copy_stem() + net.copy_head(path), strict=True)))
+    replace_layers(layers, Stochastic, lambda layer: layer.noise_free())
+    return layers.eval().requires_grad_(False)
+
+
+def _follow(layers: nn.ModuleDict, clean: Tensor, attacked: Tensor) -> tuple[Tensor, Tensor]:
+    """Return [layers, 2, images], the Linf of the change and of the clean features; and logits."""
+    lengths = []
+    with exact_float32():
+        for layer in layers.values():
+            clean, attacked = layer(clean.clone()), layer(attacked.clone())
+            both = torch.stack([attacked - clean, clean])
+            lengths.append(both.flatten(2).abs().amax(2))
+    return torch.stack(lengths), clean
+
+
+def _draw(layers: nn.ModuleDict, pair: list[Tensor], file: Path) -> None:
+    from ompcli.report.studies import feature_figure  # matplotlib is slow to import.
+
+    if "relu1" not in layers:
+        raise InputError("--plot needs one of ompcli's own architectures: drop it")
+    first = nn.Sequential(*list(layers.values())[: list(layers).index("relu1") + 1])
+    images, maps = ([f(x).cpu().numpy() for x in pair] for f in (nn.Identity(), first))
+    write_figure(feature_figure(images, maps), file)

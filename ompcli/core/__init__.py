@@ -1,0 +1,1 @@
+"""What every layer shares: errors, options, results, files and devices."""

@@ -1,0 +1,86 @@
+"""Choosing a device, and the precision to use on it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ompcli.core import distributed
+from ompcli.core.errors import InputError, unknown
+
+with_gradients = torch.inference_mode(False)
+"""Decorates a public function. In its caller's inference mode, every attack would be blind."""
+
+
+def pick_device(name: str) -> torch.device:
+    """Return the device, and make a GPU the current one. Under torchrun each rank has its own."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", name):
+        raise unknown("--device", name, ["auto", "cpu", "cuda", "cuda:N"])
+    count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    if count == 0 and name in ("auto", "cpu"):
+        return torch.device("cpu")
+    if count == 0:
+        raise InputError(f"--device {name} needs a GPU, and torch finds none: use --device cpu")
+    index = int(name.partition(":")[2]) if ":" in name else distributed.local_rank()
+    if index is None:
+        return torch.device("cuda")
+    if index >= count:
+        raise InputError(f"there is no cuda:{index}: choose from cuda:0 to cuda:{count - 1}")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def device_name(device: torch.device) -> str:
+    """Return what tells this device's arithmetic from another's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.backends.cpu.get_cpu_capability()}{', bfloat16' * has_bfloat16(device)}"
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware computes in bfloat16. Emulated, it is far slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def mixed_precision(device: torch.device, enabled: bool) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Turn TF32 off: by default a GPU convolves float32 with a mantissa of 10 bits."""
+    backends: Any = torch.backends
+    switches = (backends.cudnn.conv, backends.cuda.matmul)
+    before = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        yield
+    finally:
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision
+
+
+@contextmanager
+def timed_kernels() -> Iterator[None]:
+    """Let cuDNN time its kernels for each shape, which pays where a shape comes often."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+def batch_size_for(device: torch.device, shape: tuple[int, ...], width: int | None = None) -> int:
+    """Return a batch whose activations stay in a CPU's cache, or keep a GPU busy.
+
+    `width` is the channels of the network's feature maps at full resolution, if that is known.
+    """
+    pixels = shape[-2] * shape[-1]
+    if device.type == "cuda":
+        return min(4096, max(4, 2 ** (2**23 // pixels).bit_length() // 2))
+    return max(4, 2**21 // ((width or 32) * pixels))

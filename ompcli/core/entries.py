@@ -1,0 +1,92 @@
+"""A zoo entry, its figures, and what the zoo's functions return."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, model_validator
+
+from ompcli.core.radius import format_radius
+from ompcli.core.results import Row
+
+
+class Figure(BaseModel):
+    """One accuracy of a model, on test images."""
+
+    attack: str
+    """"clean", or a row's attack."""
+    accuracy: float
+    protocol: str = "default"
+    eps: float | None = None
+    path: int | str | None = None
+    """A number, or "mean" or "least" over paths."""
+    n: int | None = None
+    command: str | None = None
+
+    @staticmethod
+    def of(row: Row) -> "Figure":
+        same = row.model_dump(include={"attack", "protocol", "eps", "path", "n"})
+        return Figure(accuracy=row.robust_accuracy, **same)
+
+    def title(self) -> str:
+        names = {"fgsm": "FGSM", "pgd": "PGD", "autoattack": "AutoAttack"}
+        parts = [names.get(self.attack, self.attack.capitalize())]
+        if self.eps is not None:
+            parts[0] += f" Linf {format_radius(self.eps)}"
+        parts += [f"the {self.protocol.upper()} paper's protocol"] * (self.protocol != "default")
+        if self.path is not None:
+            parts.append(
+                f"path {self.path}" if isinstance(self.path, int) else f"{self.path} of paths"
+            )
+        return ", ".join(parts)
+
+
+class Source(BaseModel):
+    """Where an entry's weights are: a repository of the Hub, or one of the OMP authors' files."""
+
+    hub: str | None = None
+    """owner/repo[@revision]."""
+    url: str | None = None
+    sha256: str | None = None
+    git_blob_sha1: str | None = None
+
+    @model_validator(mode="after")
+    def _is_one_pinned_place(self) -> Self:
+        if bool(self.hub) == bool(self.url) or (
+            self.url and not (self.sha256 or self.git_blob_sha1)
+        ):
+            raise ValueError("give a hub, or a url and its sha256")
+        return self
+
+
+class ZooEntry(BaseModel):
+    """An entry.json. The first three fields are found when it is read."""
+
+    name: str = ""
+    bundled: bool = False
+    cached: bool = False
+    arch: str
+    defence: str
+    paths: int | None = None
+    data: str | None = None
+    licence: str = "none stated"
+    recipe: str = ""
+    bytes: int | None = None
+    source: Source | None = None
+    reported: list[Figure] = []
+    """What a paper reported."""
+    measured: list[Figure] = []
+    checks: list[Figure] = []
+    """Figures on so few images that a test can compute them again."""
+
+
+class ZooList(BaseModel):
+    models: list[ZooEntry]
+
+
+class Pulled(BaseModel):
+    name: str
+    folder: Path
+
+
+class Pushed(BaseModel):
+    models: list[str]

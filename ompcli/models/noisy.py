@@ -1,0 +1,81 @@
+"""A target whose logits carry Gaussian noise. Its module gives the noise-free logits."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from ompcli.core.draws import Draws
+from ompcli.models.attacked import AttackedModel, split_logits
+
+_HOPELESS = NormalDist().inv_cdf(0.999)
+"""A class this many deviations ahead leaves the true one under 0.1% of the draws."""
+
+
+@dataclass(eq=False)
+class NoisyModel(AttackedModel):
+    is_noisy = True
+    factor: Tensor = field(kw_only=True)
+    """A [members, classes, features]: the noise adds A z to the logits, z ~ N(0, I)."""
+
+    @cached_property
+    def root(self) -> Tensor:
+        """A narrower factor that gives the same decisions: [members, classes, <= classes]."""
+        # The part that all classes share changes no decision, and can dwarf the rest in float32.
+        centred = self.factor.cpu().double()
+        centred = centred - centred.mean(1, keepdim=True)
+        return torch.linalg.qr(centred.mT, mode="r").R.mT.float().to(self.device)
+
+    @cached_property
+    def deviations(self) -> Tensor:
+        """[members, classes, classes]: the deviation of the gap between two logits."""
+        return torch.cdist(self.root.double(), self.root.double()).float().clamp_min(1e-12)
+
+    def sample(self, logits: Tensor, normal: Tensor) -> Tensor:
+        """Return [members, draws, batch, classes] for normal draws [batch, draws, width]."""
+        return logits[:, None] + torch.einsum("mck,bdk->mdbc", self.root, normal.to(self.device))
+
+    def query(self, images: Tensor) -> Tensor:
+        normal = torch.randn(len(images), 1, self.root.shape[-1])
+        return self.sample(super().query(images), normal)[:, 0]
+
+    def drawn(self, images: Tensor, bfloat16: bool, draws: Draws, stage: str, count: int) -> Tensor:
+        logits = self.search(images, bfloat16)
+        if count == 0:
+            return logits
+        return self.sample(logits, draws.normal(stage, count, self.root.shape[-1])).flatten(0, 1)
+
+    def chances(
+        self, images: Tensor, logits: Tensor, labels: Tensor, draws: Draws, count: int
+    ) -> Tensor:
+        size, parts = max(1, 2**22 // (count * len(logits) * logits.shape[-1])), []
+        for rows in (slice(start, start + size) for start in range(0, len(labels), size)):
+            normal = draws[rows].normal("judge", count, self.root.shape[-1])
+            sampled = self.sample(logits[:, rows], normal)
+            parts.append(self.right(sampled, labels[rows]).double().mean(1))
+        return torch.cat(parts, 1)
+
+    def settled(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self._hopeless(logits, labels).all(0)
+
+    def shortfall(self, logits: Tensor, labels: Tensor) -> Tensor:
+        true, others = split_logits(logits, labels)
+        gaps = true[..., None] - others - _HOPELESS * self.deviations[:, labels]
+        return gaps.masked_fill(self._hopeless(logits, labels)[..., None], torch.inf)
+
+    def harm(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Rank by the odds of a wrong answer, which still differ where its chance rounds to 0."""
+        leads = self._leads(logits, labels).double()
+        log_right = torch.special.log_ndtr(-leads).sum(-1).nan_to_num(-torch.inf)
+        log_wrong = torch.special.log_ndtr(leads).logsumexp(-1).nan_to_num(0).clamp_max(0)
+        return log_wrong.logsumexp(0) - log_right.logsumexp(0)
+
+    def _hopeless(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return ~(self._leads(logits, labels).amax(-1) <= _HOPELESS)
+
+    def _leads(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Return how many deviations each class is ahead of the true one."""
+        true, others = split_logits(logits, labels)
+        return (others - true[..., None]) / self.deviations[:, labels]

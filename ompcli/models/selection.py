@@ -1,0 +1,161 @@
+"""Turns --path into targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ompcli.archs.layers import Stochastic, layers_of
+from ompcli.archs.network import Network
+from ompcli.core.devices import exact_float32, pick_device
+from ompcli.core.errors import InputError, unknown
+from ompcli.core.options import CommonOptions
+from ompcli.data.split import Split
+from ompcli.models.attacked import AttackedModel
+from ompcli.models.frozen import Branched, MeanOfPaths, branched, classifier
+from ompcli.models.modules import foreign_target, observed
+from ompcli.models.noisy import NoisyModel
+from ompcli.models.random import RandomModel
+from ompcli.models.runtime import OnnxModule
+from ompcli.store.model import ForeignModel, Model, OnnxModel, TorchModel
+from ompcli.store.resolve import resolve_any
+
+MODES = ("each", "all", "random", "ensemble")
+
+
+def parse_path(
+    value: int | str, model: Model, modes: Sequence[str] = MODES, *, lenient: bool = False
+) -> int | str:
+    """Return a path's number or one of `modes`.
+
+    Without paths, every mode is path 0. With `lenient`, so is every number: one value of --path
+    then serves several models.
+    """
+    text, count = str(value).strip().lower(), model.paths or 1
+    if text in modes or (lenient and not model.paths and text.isdecimal()):
+        return text if model.paths else 0
+    if not text.removeprefix("-").isdecimal():
+        raise unknown("path", value, ["0" if count == 1 else f"0 to {count - 1}", *modes])
+    if not 0 <= int(text) < count:
+        held = f"{count} paths" if count > 1 else "one path"
+        mend = f"choose from 0 to {count - 1}" if count > 1 else "use path 0"
+        raise InputError(
+            f"there is no path {text}: {model.name} has {held}, counted from 0; {mend}"
+        )
+    return int(text)
+
+
+@dataclass(frozen=True)
+class Aim:
+    """A target, and how its members become rows."""
+
+    target: AttackedModel
+    paths: tuple[int | str | None, ...]
+    """The rows' paths: one per member, or "random" alone for their expectation."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What one value of --path asks for."""
+
+    whole: Aim
+    """Every member at once, with the stem run once: for scoring."""
+    aims: list[Aim]
+    """What is attacked, in turn. Their members, in order, are those of `whole`."""
+
+
+def select(
+    net: Network,
+    path: int | str,
+    device: torch.device,
+    batch_size: int | None = None,
+    *,
+    noise: bool = True,
+) -> Selection:
+    """Return the targets for a value that `parse_path` gave. Without `noise`, as exported."""
+
+    def aim(module: nn.Module, members: int | str, *paths: int | str | None) -> Aim:
+        module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if layers_of(module, Stochastic):
+            return Aim(RandomModel(module, device, batch_size), paths)
+        factor = noise_factor(net, members) if noise else None
+        return Aim(replace(_target(module, factor, device, batch_size), width=net.width), paths)
+
+    if isinstance(path, int):
+        whole = aim(classifier(net, path, noise=noise), path, path if net.has_paths else None)
+        return Selection(whole, [whole])
+    paths = branched(net)
+    module = nn.Sequential(paths, MeanOfPaths()) if path == "ensemble" else paths
+    whole = aim(module, path, *(range(net.paths) if path in ("each", "all") else [path]))
+    if path != "each":
+        return Selection(whole, [whole])
+    aims = [aim(Branched(paths.stem, [head]), p, p) for p, head in enumerate(paths.heads)]
+    return Selection(whole, aims)
+
+
+def select_model(
+    model: Model, path: int | str, split: Split, options: CommonOptions, *, noise: bool = True
+) -> Selection:
+    """Return the targets of any model, for images such as these."""
+    device, batch_size = pick_device(options["device"]), options["batch_size"]
+    if isinstance(model, TorchModel):
+        return select(model.net, path, device, batch_size, noise=noise)
+    if isinstance(model, ForeignModel):
+        return alone(foreign_target(model.module, split[:8].images(), device, batch_size))
+    assert isinstance(model, OnnxModel)
+    module = OnnxModule(model.file, device, insist=options["device"] != "auto")
+    return alone(graph_target(module, split, device, batch_size))
+
+
+def alone(target: AttackedModel) -> Selection:
+    """Return the selection of a model without paths."""
+    aim = Aim(target, (None,))
+    return Selection(aim, [aim])
+
+
+def graph_target(
+    module: OnnxModule, split: Split, device: torch.device, batch_size: int | None
+) -> AttackedModel:
+    if (factor := module.logit_noise()) is None:
+        target = observed(AttackedModel(module, device, batch_size), split[:8].images())
+    else:
+        target = _target(module, factor, device, batch_size)
+    return replace(target, channels_last=False, has_gradients=False)
+
+
+def noise_factor(net: Network, path: int | str) -> Tensor | None:
+    """Return `Network.logit_noise` for the members that a value of --path has."""
+    with torch.no_grad(), exact_float32():
+        factors = net.logit_noise()
+    if factors is None:
+        return None
+    if isinstance(path, int):
+        return factors[path, None]
+    return factors.mean(0, keepdim=True) if path == "ensemble" else factors
+
+
+def _target(
+    module: nn.Module, factor: Tensor | None, device: torch.device, batch_size: int | None
+) -> AttackedModel:
+    if factor is None:
+        return AttackedModel(module, device, batch_size)
+    return NoisyModel(module, device, batch_size, factor=factor)
+
+
+def load(model: str | Path | None = None, *, path: int | str = 0) -> nn.Module:
+    """Return one path of a model, or its "ensemble", as a frozen torch module on the CPU.
+
+    It takes images [N, C, H, W] in 0 to 1 and gives logits [N, classes], free of any noise.
+    """
+    loaded = resolve_any(model)
+    return plain_module(loaded, parse_path(path, loaded, ["ensemble"]))
+
+
+def plain_module(model: Model, path: int | str) -> nn.Module:
+    if isinstance(model, TorchModel):
+        return classifier(model.net, path)
+    if isinstance(model, ForeignModel):
+        return model.module.eval().requires_grad_(False)
+    raise InputError(f"{model.name} is an ONNX file: name the model that it came from")

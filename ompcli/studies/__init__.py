@@ -1,1 +1,0 @@
-"""The WCA slides' two studies, as pictures."""

@@ -1,1 +1,0 @@
-"""What gets attacked: a frozen path, several at once, or their ensemble."""
