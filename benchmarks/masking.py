@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 import ompcli
-from ompcli.attacks.protocols import plan_attacks
+from ompcli.attacks.planning import plan_attacks
 from ompcli.core.devices import pick_device
 from ompcli.core.options import AttackOptions, complete
-from ompcli.evaluation.evaluate import evaluate
-from ompcli.models.modules import foreign_target
+from ompcli.evaluation.runner import evaluate
+from ompcli.models.modules import from_module
 from ompcli.models.selection import alone
 from ompcli.store.resolve import resolve
 
@@ -55,7 +55,7 @@ def main() -> None:
         if not re.search(options.only, name):
             continue
         module = Wrapped(ompcli.load(options.model), before, after)
-        selection = alone(foreign_target(module, split[:4].images(), device, None))
+        selection = alone(from_module(module, split[:4].images(), device, None))
         attacks = dict.fromkeys(["pgd", "audit", *["autoattack"] * with_reference], "8/255")
         for outcome in evaluate(
             name, selection, split, plan_attacks(complete(AttackOptions, attacks)), 0

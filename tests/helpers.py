@@ -9,7 +9,7 @@ from PIL import Image
 from torch import nn
 from torch.nn import functional
 
-from ompcli.attacks.protocols import plan_attacks
+from ompcli.attacks.planning import plan_attacks
 from ompcli.core.options import AttackOptions, complete
 from ompcli.core.progress import Note
 from ompcli.core.specs import ModelConfig, Preprocessing
@@ -17,7 +17,7 @@ from ompcli.data import load_split
 from ompcli.data.classes import numbered_classes
 from ompcli.data.split import Split
 from ompcli.defences import build_network
-from ompcli.evaluation.evaluate import evaluate
+from ompcli.evaluation.runner import evaluate
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.noisy import NoisyModel
 from ompcli.models.selection import Aim, Selection

@@ -9,7 +9,7 @@ from ompcli.archs import ARCHS
 from ompcli.defences import build_network, defence_of
 from ompcli.defences.base import CLEAN, Batch
 from ompcli.defences.omp import omp_layer
-from ompcli.models.frozen import classifier
+from ompcli.models.folding import classifier
 
 
 @pytest.mark.parametrize("position", "abc")

@@ -5,9 +5,9 @@ from torch import nn
 import ompcli
 from helpers import OMP, Then, as_split, attack_module, linear, linear_problem, sample
 from ompcli.attacks.ascent import Ascent
-from ompcli.attacks.protocols import plan_attacks
+from ompcli.attacks.planning import plan_attacks
 from ompcli.core.options import AttackOptions, complete
-from ompcli.evaluation.evaluate import evaluate
+from ompcli.evaluation.runner import evaluate
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.selection import alone
 from ompcli.threat import L2, Linf

@@ -11,7 +11,7 @@ from ompcli.attacks import masking
 from ompcli.core.devices import has_bfloat16, pick_device
 from ompcli.core.progress import Advance
 from ompcli.models.attacked import AttackedModel
-from ompcli.models.modules import foreign_target
+from ompcli.models.modules import from_module
 
 NORMS = pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.01, 1), ("l2", 0.035, 2)])
 
@@ -254,7 +254,7 @@ def test_only_a_module_that_bears_bfloat16_is_searched_in_it(monkeypatch, then, 
     module, split, margins, gaps = linear_problem(2, 100)
     module[1].bias += offset
     module, images, eps = Then(module, then), split.images(), 4 / 255
-    assert foreign_target(module, images, torch.device("cpu"), None).autocast == rounded
+    assert from_module(module, images, torch.device("cpu"), None).autocast == rounded
     found = ompcli.audit(module, images, split.labels, eps=eps, device="cpu")
     assert found.scores.bool().tolist() == (margins > eps * gaps.abs().sum(-1)).all(1).tolist()
 

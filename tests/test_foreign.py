@@ -13,7 +13,7 @@ import ompcli
 from helpers import OMP, write_photos
 from ompcli.archs.libraries import Foreign
 from ompcli.data import load_split
-from ompcli.models.modules import foreign_target
+from ompcli.models.modules import from_module
 from ompcli.store.resolve import resolve, resolve_any
 
 SCRIPT = f"""
@@ -93,7 +93,7 @@ def test_a_librarys_network_gets_its_own_preprocessing(name, untrained):
 def test_folding_leaves_a_foreign_networks_answers(name, device):
     module, images = timm.create_model(name), torch.rand(4, 3, 32, 32)
     module(images)
-    target = foreign_target(module, images, torch.device(device), None)
+    target = from_module(module, images, torch.device(device), None)
     torch.testing.assert_close(
         target.logits(images.to(device))[0].cpu(), module.eval()(images), atol=1e-4, rtol=1e-3
     )

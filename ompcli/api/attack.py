@@ -6,7 +6,7 @@ from typing import Unpack
 
 from ompcli.api.gallery import gallery
 from ompcli.api.saving import ImageFiles
-from ompcli.attacks.protocols import plan_attacks
+from ompcli.attacks.planning import plan_attacks
 from ompcli.core import distributed
 from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.errors import InputError
@@ -14,7 +14,7 @@ from ompcli.core.options import AttackOptions, command_line, complete
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import AttackResult
 from ompcli.core.specs import AttackSpec
-from ompcli.evaluation.evaluate import evaluate
+from ompcli.evaluation.runner import evaluate
 from ompcli.evaluation.scores import summarise
 from ompcli.models.selection import Aim, Selection, parse_path, select, select_model
 from ompcli.report.outputs import Outputs

@@ -12,7 +12,7 @@ from typing import Unpack
 import numpy as np
 
 from ompcli.api.gallery import gallery
-from ompcli.attacks.protocols import plan_attacks
+from ompcli.attacks.planning import plan_attacks
 from ompcli.core import distributed
 from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.errors import InputError
@@ -21,7 +21,7 @@ from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import CompareResult, Entry
 from ompcli.core.specs import AttackSpec
 from ompcli.data.split import Split
-from ompcli.evaluation.evaluate import Outcome, evaluate
+from ompcli.evaluation.runner import Outcome, evaluate
 from ompcli.evaluation.kept import cache_key, keep, recall
 from ompcli.evaluation.paired import differences
 from ompcli.evaluation.scores import spread, summarise, wilson_interval

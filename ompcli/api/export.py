@@ -7,7 +7,7 @@ from typing import Unpack
 import torch
 from torch import Tensor, nn
 
-from ompcli.attacks.protocols import default_pgd
+from ompcli.attacks.planning import default_pgd
 from ompcli.core.devices import batch_size_for, exact_float32, pick_device, with_gradients
 from ompcli.core.errors import DataUnavailableError, InputError, OmpError
 from ompcli.core.files import output_path, write_bytes
@@ -16,7 +16,7 @@ from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.radius import parse_radius
 from ompcli.core.results import ExportResult, path_suffix
 from ompcli.data.split import Split
-from ompcli.evaluation.evaluate import evaluate
+from ompcli.evaluation.runner import evaluate
 from ompcli.evaluation.scores import accuracy
 from ompcli.exporting.graph import WithNoise, to_onnx, with_metadata
 from ompcli.models.attacked import AttackedModel

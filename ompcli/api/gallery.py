@@ -2,7 +2,7 @@
 
 from ompcli.core.specs import AttackSpec
 from ompcli.data.split import Split
-from ompcli.evaluation.attacker import attack_once
+from ompcli.evaluation.runner import attack_once
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.selection import Aim
 from ompcli.report.page import Example, Gallery

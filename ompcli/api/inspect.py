@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ompcli.archs.layers import Stochastic, replace_layers
 from ompcli.archs.network import Network
-from ompcli.attacks.protocols import default_pgd
+from ompcli.attacks.planning import default_pgd
 from ompcli.core.devices import exact_float32, pick_device, with_gradients
 from ompcli.core.errors import InputError
 from ompcli.core.files import output_path
@@ -18,7 +18,7 @@ from ompcli.core.radius import parse_radius
 from ompcli.core.results import Inspection, LayerChange
 from ompcli.defences import defence_of
 from ompcli.defences.omp import path_cosines
-from ompcli.evaluation.attacker import attack_once
+from ompcli.evaluation.runner import attack_once
 from ompcli.evaluation.clean import clean_accuracies
 from ompcli.models.selection import parse_path, select, select_model
 from ompcli.report.outputs import PLOT_KINDS, write_figure

@@ -13,7 +13,7 @@ from ompcli.core.files import check_new_folder, output_path, replacing
 from ompcli.core.radius import format_radius
 from ompcli.core.results import Row, path_suffix
 from ompcli.data.split import Split
-from ompcli.evaluation.evaluate import Outcome
+from ompcli.evaluation.runner import Outcome
 
 
 class ImageFiles:

@@ -7,7 +7,7 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
-from ompcli.attacks.protocols import default_pgd
+from ompcli.attacks.planning import default_pgd
 from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.errors import InputError
 from ompcli.core.files import output_path
@@ -16,8 +16,8 @@ from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.radius import Radii, parse_radii
 from ompcli.core.results import BoundPoint, BoundStudy
 from ompcli.data.split import Split
-from ompcli.evaluation.attacker import attack_once
-from ompcli.evaluation.clean import chances, pools
+from ompcli.evaluation.runner import attack_once
+from ompcli.evaluation.clean import chances, chunks
 from ompcli.models.noisy import NoisyModel
 from ompcli.models.selection import select
 from ompcli.report.outputs import PLOT_KINDS, write_figure
@@ -67,7 +67,7 @@ def bound_point(target: NoisyModel, split: Split, eps: float, seed: int) -> Boun
     """Return the measured gap and its bound at one radius, as means over the images."""
     # Every step on every image: stopping early would understate how far the logits can move.
     spec, gaps, bounds = default_pgd(eps).model_copy(update={"keep": "last"}), [], []
-    for _, pool in pools(target, split):
+    for _, pool in chunks(target, split):
         verdict = attack_once(target, pool, spec, seed)
         before, after = verdict.clean_logits, verdict.logits
         clean, robust = (

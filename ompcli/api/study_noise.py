@@ -19,7 +19,7 @@ from ompcli.data.split import Split
 from ompcli.defences.wca import Wca, alignment
 from ompcli.evaluation.clean import clean_accuracies, clean_logits
 from ompcli.models.attacked import AttackedModel
-from ompcli.models.frozen import classifier
+from ompcli.models.folding import classifier
 from ompcli.models.selection import select
 from ompcli.report.outputs import PLOT_KINDS, write_figure
 from ompcli.report.studies import Bottleneck, noise_figure

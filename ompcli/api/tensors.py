@@ -5,18 +5,18 @@ import torch
 from pydantic import ConfigDict, Field
 from torch import Tensor, nn
 
-from ompcli.attacks.protocols import plan_attacks
+from ompcli.attacks.planning import plan_attacks
 from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.errors import InputError
 from ompcli.core.options import AttackOptions, complete
 from ompcli.core.progress import Progress, silent
 from ompcli.core.results import Row
-from ompcli.core.specs import DRAWS, Norm
+from ompcli.core.specs import DRAWS
 from ompcli.data.arrays import to_labels, to_pixels
 from ompcli.data.classes import numbered_classes
 from ompcli.data.split import Split, as_images
-from ompcli.evaluation.evaluate import evaluate
-from ompcli.models.modules import foreign_target
+from ompcli.evaluation.runner import evaluate
+from ompcli.models.modules import from_module
 from ompcli.models.selection import alone
 
 
@@ -38,7 +38,7 @@ def audit(
     labels: Tensor | np.ndarray,
     eps: float | str = 8 / 255,
     *,
-    norm: Norm = "linf",
+    norm: str = "linf",
     batch_size: int | None = None,
     device: str | torch.device = "auto",
     seed: int = 0,
@@ -73,7 +73,7 @@ def audit(
     if len(pixels) != len(wanted):
         raise InputError(f"there are {len(pixels)} images and {len(wanted)} labels: give one each")
     some = as_images(pixels[:8])
-    target = foreign_target(module, some, pick_device(str(device)), batch_size)
+    target = from_module(module, some, pick_device(str(device)), batch_size)
     classes = target.logits(some.to(target.device)).shape[-1]
     if wanted.max() >= classes:
         raise InputError(f"labels reach {int(wanted.max())}, and the module has {classes} classes")

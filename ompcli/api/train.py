@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 import torch
 
-from ompcli.attacks.protocols import default_pgd
+from ompcli.attacks.planning import default_pgd
 from ompcli.core import distributed
 from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.draws import own_stream
@@ -21,7 +21,7 @@ from ompcli.core.specs import DRAWS
 from ompcli.data.split import draw_across_classes
 from ompcli.defences import build_network, defence_of
 from ompcli.evaluation.clean import clean_accuracies
-from ompcli.evaluation.evaluate import evaluate
+from ompcli.evaluation.runner import evaluate
 from ompcli.models.selection import parse_path, select
 from ompcli.store.card import model_card, run_figures
 from ompcli.store.folder import save_folder

@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Unpack
 
 from ompcli.api.gallery import gallery
-from ompcli.attacks.protocols import plan_attacks
+from ompcli.attacks.planning import plan_attacks
 from ompcli.core import distributed
 from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.errors import InputError
 from ompcli.core.options import AttackOptions, command_line, complete
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import TransferResult
-from ompcli.evaluation.evaluate import evaluate
+from ompcli.evaluation.runner import evaluate
 from ompcli.evaluation.scores import summarise
 from ompcli.models.selection import parse_path, select_model
 from ompcli.report.outputs import Outputs

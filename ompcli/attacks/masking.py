@@ -1,89 +1,232 @@
-"""Signs that a model hides its gradients (Athalye, Carlini and Wagner, 2018), and a way round."""
+"""Finds out whether a model's gradient can be trusted, and looks for a better one if not.
 
-from dataclasses import replace
-from typing import Any
+The signs are those of Athalye, Carlini and Wagner (2018). Every check runs on images that an attack
+has left standing, since only there can masking have changed the figure.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
 
-from ompcli.attacks.ascent import Reading, ascend
-from ompcli.attacks.losses import soft_margin
-from ompcli.attacks.pgd import untargeted
-from ompcli.attacks.problem import Problem, falling
+from ompcli.attacks.bpda import Approximation, approximated
+from ompcli.attacks.derivatives import STRAIGHT_THROUGH, softened
+from ompcli.attacks.problem import Problem
+from ompcli.attacks.rules import Falling
 from ompcli.attacks.square import square
-from ompcli.models.attacked import AttackedModel, margin
+from ompcli.attacks.step import Runs
+from ompcli.attacks.verifier import Verifier
+from ompcli.core.draws import own_stream
+from ompcli.models.attacked import AttackedModel
 
 PROBABILITIES = "the outputs are probabilities"
-BLIND = "gradients are zero or not finite"
-_PROBED = 8
-_STEPS, _QUERIES = 8, 30
-_HUGE = 0.5
-"""The change per pixel at which any image can be made grey."""
+ZERO_GRADIENT = "gradients are zero or not finite"
+UNPREDICTIVE = "gradients disagree with finite differences"
+BPDA_WINS = "BPDA beats the model's own gradient"
+LARGE_RADIUS = "images stand at a radius that can erase them"
 
-
-def signs(problem: Problem) -> list[str]:
-    """Race attacks on a few images. Margins tell more than so few verdicts would."""
-    target = problem.target
-    right = target.right(target.logits(problem.clean), problem.labels).float().mean(0) > 0.5
-    problem = problem[right.nonzero()[:_PROBED, 0]]
-    if len(problem) == 0:
-        return []
-    threat, clean, labels = problem.threat, problem.clean, problem.labels
-
-    def objective(points: Tensor, rows: Tensor, step: int) -> Reading:
-        return Reading(soft_margin(target.search(points, False), labels[rows]))
-
-    def lead(points: Tensor) -> Tensor:
-        return margin(target.logits(points), labels).mean(0)
-
-    def gain(points: Tensor) -> Tensor:
-        return lead(points) - before
-
-    before, size = lead(clean), target.batch_for(clean)
-    fgsm, pgd = (
-        gain(ascend(objective, clean, clean, threat, sizes, batch_size=size).images)
-        for sizes in ([threat.eps], falling(threat.eps, _STEPS))
+_APPROXIMATIONS = [
+    Approximation(derivatives, skip_input, inner_logits)
+    for derivatives, skip_input in (
+        (STRAIGHT_THROUGH, False),
+        (STRAIGHT_THROUGH, True),
+        (softened(), False),
     )
-    searched = gain(square(problem, _QUERIES, drop=False))
-    # The second term is a random model's own scatter.
-    beaten = pgd + 0.05 * pgd.abs() + 3 * gain(clean).abs().max() + 1e-4 * before.abs()
-    found = ["FGSM beats PGD"] * bool((fgsm > beaten).float().mean() > 0.5)
-    found += ["Square beats PGD"] * bool((searched > beaten).float().mean() >= 0.25)
-    wide = replace(threat, eps=threat.eps * _HUGE / threat.per_pixel(clean))
-    attacked = untargeted(replace(problem, threat=wide), clean, falling(wide.eps, 30, 0.5)).images
-    if (lead(attacked) < 0).float().mean() >= 0.25:
-        found.append("images stand at a radius that can erase them")
-    return found
+    for inner_logits in (True, False)
+]
+_SMOOTHED = Approximation({}, input_noise=4 / 255)
+_SAME_DIRECTION = 0.98
+"""The cosine above which two gradients count as one."""
+_RACE_STEPS = 10
+_CLEAR_LEAD = 0.1
+"""One attack beats another on an image if it gains this share more margin."""
+_SCALES = (2 / 255, 8 / 255, 24 / 255, 0.4 / 255)
+_DIRECTIONS = 10
+_PREDICTIVE = 0.7
+"""The correlation between a gradient's predictions and finite differences that clears it."""
+_QUERIES = 100
+_SQUARE_SHARE = 0.5
+"""So few queries of Square gain about a quarter of what a sound gradient does."""
 
 
-class _Bypass(nn.Module):
-    """Takes whatever a module does to an image before its first weights as having slope 1."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module, self.took = module, False
-
-    def forward(self, images: Tensor) -> Tensor:
-        def reconnect(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
-            for hook in hooks:
-                hook.remove()
-            self.took = len(inputs) == 1 and inputs[0].numel() == images.numel()
-            if not self.took:
-                return None
-            return inputs[0].detach() + (images - images.detach()).reshape(inputs[0].shape)
-
-        layers = [m for m in self.module.modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-        hooks = [layer.register_forward_pre_hook(reconnect) for layer in layers]
-        try:
-            return self.module(images)
-        finally:
-            for hook in hooks:
-                hook.remove()
+@dataclass(frozen=True)
+class Check:
+    stand_in: AttackedModel | None = None
+    """The model with a better gradient than its own, if one was found."""
+    own_is_useful: bool = True
+    """Whether its own gradient was the better one anywhere."""
+    suspect: bool = False
+    """Whether the best gradient failed to predict finite differences on some image."""
 
 
-def bypass(target: AttackedModel, image: Tensor) -> AttackedModel | None:
-    """Return the target with gradients that skip its input's transforms, if it has such a place."""
-    module = _Bypass(target.module)
-    with torch.no_grad():
-        module(image)
-    return replace(target, module=module) if module.took else None
+def check_gradient(verifier: Verifier, probes: int) -> Check:
+    """Test the gradient on some survivors, and race it against BPDA if there is any doubt."""
+    problem = verifier.problem
+    if problem.model.probabilities:
+        verifier.note(PROBABILITIES)
+    if len(rows := probe_rows(verifier, probes)) == 0:
+        return Check()
+    if verifier.zero_gradient[verifier.open_rows()].any():
+        verifier.note(ZERO_GRADIENT)
+    part = problem[rows]
+    points = part.random_start("masking")
+    own = _gradient(part, points)
+    suspect = bool(unpredictive(part, points, own).any())
+    # In a network that hides nothing, even the boldest approximation is the gradient itself.
+    boldest = (_stand_in(problem, how) for how in _APPROXIMATIONS[2:4])
+    model = next(filter(None, boldest), None)
+    if not suspect and (model is None or _agree(own, _try_gradient(part, points, model))):
+        return Check()
+    stand_in, own_is_useful = _race(verifier, rows, points, own, suspect)
+    if stand_in is None:
+        return Check(suspect=suspect)
+    verifier.note(BPDA_WINS)
+    part = part.on(stand_in)
+    suspect = bool(unpredictive(part, points, _gradient(part, points)).any())
+    return Check(stand_in, own_is_useful, suspect)
+
+
+def mark_masked(verifier: Verifier, check: Check) -> None:
+    """Mark the survivors on which no gradient worked: it predicts nothing, and Square keeps up."""
+    if not check.suspect or len(rows := verifier.open_rows()) == 0:
+        return
+    problem = verifier.problem.on(check.stand_in or verifier.problem.model)
+    for key in ("masking", "masking again"):  # Twice, since ten directions can fail by chance.
+        points = problem[rows].random_start(key)
+        rows = rows[unpredictive(problem[rows], points, _gradient(problem[rows], points), key)]
+        if len(rows) == 0:
+            return
+    part = problem[rows]
+    searched = square(part, _QUERIES)
+    clean, by_gradient, by_square = (
+        _margin(part, points) for points in (part.clean, verifier.images[rows], searched)
+    )
+    verifier.submit("Square", rows, searched)
+    rows = verifier.open_rows(rows[~(clean - by_square < _SQUARE_SHARE * (clean - by_gradient))])
+    if len(rows):
+        verifier.masked[rows] = True
+        verifier.note(UNPREDICTIVE)
+
+
+def probe_rows(verifier: Verifier, count: int) -> Tensor:
+    """Return survivors to test: those that the attack moved least, and then one of each class."""
+    rows = verifier.open_rows()
+    clean, now = verifier.margins()
+    rows = rows[(clean - now)[rows].nan_to_num().argsort(stable=True)]
+    labels = verifier.problem.labels[rows]
+    earlier_of_class = (labels[:, None] == labels).tril(-1).sum(1)
+    earlier_of_class[: count // 4] = 0
+    return rows[earlier_of_class.argsort(stable=True)[:count]]
+
+
+def unpredictive(problem: Problem, points: Tensor, gradient: Tensor, key: str = "masking") -> Tensor:
+    """Return where the gradient does not predict the margin's change along random directions.
+
+    It is cleared at any one scale: rounding hides the small ones, and curvature the large.
+    """
+    failed = torch.ones_like(problem.labels, dtype=torch.bool)
+    here = _differenced(problem, points)
+    if not torch.allclose(here, _differenced(problem, points), equal_nan=True):
+        # Its noise does not come from torch's stream, so differences would be noise alone.
+        return ~(gradient.abs().flatten(1).amax(1) > 0)
+    for scale in _SCALES:
+        rows = failed.nonzero()[:, 0]
+        part, start = problem[rows], points[rows]
+        base, predicted, found = _differenced(part, start), [], []
+        for number in range(_DIRECTIONS):
+            signs = (part.draws.uniform(f"{key} {scale} {number}", *start.shape[1:]) - 0.5).sign()
+            moved = (start + scale * signs).clamp(0, 1)
+            predicted.append((gradient[rows] * (moved - start)).sum((1, 2, 3)))
+            found.append(_differenced(part, moved) - base)
+        centred = (x - x.mean(0) for x in (torch.stack(predicted), torch.stack(found)))
+        failed[rows] = ~(_cosine(*(x.T for x in centred)) > _PREDICTIVE)
+        if not failed.any():
+            break
+    return failed
+
+
+def _race(
+    verifier: Verifier, rows: Tensor, points: Tensor, own: Tensor, suspect: bool
+) -> tuple[AttackedModel | None, bool]:
+    """Return the approximation that gains most margin in a short PGD, if it beats the gradient."""
+    problem, part = verifier.problem, verifier.problem[rows]
+    # An output without a slope, such as a one-hot row, cannot rank attacks. Inner logits can.
+    has_slope = bool((own.abs().flatten(1).amax(1) > 0).all())
+    inner = None if has_slope else _stand_in(problem, _APPROXIMATIONS[0])
+    scored, gradients, gains = part.on(inner or problem.model), [own], {}
+    clean = _margin(scored, part.clean)
+
+    def gain(model: AttackedModel) -> Tensor:
+        found = part.on(model).ascend(part.clean, Falling(_RACE_STEPS)).points
+        if model is not problem.model:
+            verifier.submit("BPDA", rows, found)
+        return (clean - _margin(scored, found).clamp_min(0)).nan_to_num()
+
+    for how in [*_APPROXIMATIONS, _SMOOTHED] if suspect else _APPROXIMATIONS[:4]:
+        model = _stand_in(problem, how)
+        gradient = None if model is None else _try_gradient(part, points, model)
+        if model and gradient is not None and not any(_agree(g, gradient) for g in gradients):
+            gradients.append(gradient)
+            gains[model] = gain(model)
+    if not gains:
+        return None, True
+    own_gain = gain(problem.model)
+    # The list runs from the simplest, which a later one must beat clearly.
+    most = max(each.sum() for each in gains.values())
+    best = next(model for model, each in gains.items() if each.sum() >= most - 0.02 * most.abs())
+    lead = _CLEAR_LEAD * torch.maximum(own_gain, gains[best]) + 1e-4 * clean.abs()
+    # Where both gain nothing, the radius is too small to tell, and a gradient of zero is no use.
+    if not (gains[best] > own_gain + lead).any() and has_slope:
+        return None, True
+    return best, bool((own_gain > gains[best] + lead).any())
+
+
+def _stand_in(problem: Problem, how: Approximation) -> AttackedModel | None:
+    with suppress(Exception), own_stream(problem.model.device, problem.seed):
+        return approximated(problem.model, how, problem.clean[:: 1 + len(problem) // 8])
+    return None  # The user's code does not run beside its twins.
+
+
+def _try_gradient(problem: Problem, points: Tensor, model: AttackedModel) -> Tensor | None:
+    with suppress(Exception):
+        return _gradient(problem.on(model), points)
+    return None
+
+
+def _gradient(problem: Problem, points: Tensor) -> Tensor:
+    """Return the gradient of what `_differenced` gives, on the same draws of any noise."""
+
+    def loss(images: Tensor, runs: Runs, bfloat16: bool) -> tuple[Tensor, Tensor, None]:
+        logits = problem.model.query(images)
+        return logits, _lead(problem, logits, runs.row), None
+
+    with own_stream(problem.model.device, problem.seed):
+        return replace(problem, eight_bit=False).gradient(points, loss)
+
+
+def _differenced(problem: Problem, points: Tensor) -> Tensor:
+    model, parts = problem.model, []
+    with own_stream(model.device, problem.seed), torch.no_grad():
+        for rows in torch.arange(len(points)).to(problem.index).split(model.batch_for(points)):
+            parts.append(_lead(problem, model.query(points[rows]), rows))
+    return torch.cat(parts)
+
+
+def _lead(problem: Problem, logits: Tensor, rows: Tensor) -> Tensor:
+    """Return what the gradient and the finite differences are both taken of."""
+    return -problem.criterion.margin(logits, problem.labels[rows]).mean(0)
+
+
+def _margin(problem: Problem, points: Tensor) -> Tensor:
+    with own_stream(problem.model.device, problem.seed):
+        return problem.criterion.margin(problem.model.logits(points), problem.labels).mean(0)
+
+
+def _agree(own: Tensor, other: Tensor | None) -> bool:
+    return other is None or bool((_cosine(own, other) > _SAME_DIRECTION).all())
+
+
+def _cosine(one: Tensor, other: Tensor) -> Tensor:
+    return functional.cosine_similarity(one.flatten(1).double(), other.flatten(1).double(), 1, 1e-300)

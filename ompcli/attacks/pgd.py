@@ -1,81 +1,113 @@
-"""FGSM and PGD on a target."""
+"""PGD (Madry et al., 2018), by our rules or a paper's."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ompcli.attacks.ascent import Ascent, Reading, ascend, gradient_of
-from ompcli.attacks.losses import LOSSES, soft_margin
-from ompcli.attacks.problem import Problem, falling
-from ompcli.core.devices import exact_float32
-from ompcli.core.specs import AttackSpec, Loss
+from ompcli.attacks import masking
+from ompcli.attacks.base import Attack
+from ompcli.attacks.problem import Problem, drawn_loss
+from ompcli.attacks.protocols import LOSS_NAMES, protocol_settings, titled
+from ompcli.attacks.rules import Falling, Fixed, Rule
+from ompcli.attacks.square import square_where_not_a_number
+from ompcli.attacks.verifier import Verifier
+from ompcli.core.errors import InputError
+from ompcli.core.options import AttackOptions, given
+from ompcli.core.radius import format_radius, parse_radii
+from ompcli.core.specs import AttackSpec
 from ompcli.models.attacked import AttackedModel
+from ompcli.threats import find_threat
 
-_SHARPNESS = 10.0
-
-
-def logits_and_slope(
-    target: AttackedModel, images: Tensor, labels: Tensor, loss: Loss
-) -> tuple[Tensor, Tensor]:
-    """Return a deterministic target's float32 logits, and from that pass the loss's gradient."""
-    logits, slopes, size = [], [], target.batch_for(images)
-    with torch.enable_grad(), exact_float32():
-        for batch, wanted in zip(images.split(size), labels.split(size), strict=True):
-            points = batch.detach().requires_grad_()
-            found = target.search(points, bfloat16=False)
-            slopes.append(gradient_of(LOSSES[loss](found, wanted).sum(), points))
-            logits.append(found.detach())
-    return torch.cat(logits, 1), torch.cat(slopes)
+_PROBES = 6
 
 
-def pgd(
-    problem: Problem, spec: AttackSpec, restart: int = 0, slope: Tensor | None = None
-) -> Ascent:
-    """Propose one candidate per image. FGSM is one step of the whole radius.
+class Pgd(Attack):
+    options = ("protocol", "loss", "steps", "step_size", "restarts", "target")
+    descends = True
 
-    `slope` is the gradient at the clean images, for a run that starts there.
-    """
-    random = spec.random_start or restart > 0
-    start = problem.random_start(f"start {restart}") if random else problem.clean
-    fixed = spec.step_size
-    sizes = falling(spec.eps, spec.steps) if fixed is None else [fixed] * spec.steps
-    # One step has no iterates to choose from: the judge weighs it against the clean image.
-    if spec.keep == "worst" and spec.steps > 1:
-        return untargeted(problem, start, sizes, spec.loss, slope)
-    target, loss = problem.target, LOSSES[spec.loss]
-    bfloat16 = spec.steps > 1 and spec.protocol == "default" and problem.may_round
+    def __init__(self, spec: AttackSpec) -> None:
+        super().__init__(spec)
+        self.uses_clean_gradient = not spec.random_start
 
-    def objective(points: Tensor, rows: Tensor, step: int) -> Reading:
-        stage, draws = f"gradient {restart} {step}", problem.draws[rows]
-        logits = target.drawn(points, bfloat16, draws, stage, spec.gradient_draws)
-        return Reading(loss(logits, problem.labels[rows]))
+    @classmethod
+    def settings(cls, options: AttackOptions, eps: float) -> dict[str, Any]:
+        tuning = {"steps": options["steps"], "restarts": options["restarts"]}
+        settings = protocol_settings(options, eps) | given(tuning | {"step_size": _size(options)})
+        return titled(f"PGD-{settings['steps']}", settings)
 
-    batch_size = target.batch_for(start, spec.gradient_draws)
-    with exact_float32():
-        return ascend(
-            objective,
-            problem.clean,
+    def rule(self) -> Rule:
+        spec = self.spec
+        return Falling(spec.steps) if spec.step_size is None else Fixed(spec.steps, spec.step_size)
+
+    def screen(self, problem: Problem, verifier: Verifier) -> None:
+        spec, last = self.spec, self.spec.keep == "last"
+        invalid = torch.zeros_like(verifier.zero_gradient)
+        # Under the "last" rule no image is dropped, and the clean one is not a candidate.
+        everything = torch.arange(len(problem)).to(problem.index)
+        # Where the gradient was zero, our rules allow one more run, from a random point.
+        for restart in range(spec.restarts + (not last)):
+            rows = everything if last else verifier.open_rows()
+            if restart == spec.restarts:
+                rows = rows[verifier.zero_gradient[rows]]
+            if len(rows) == 0:
+                break
+            points, steepest = self._ascend(problem[rows], restart)
+            verifier.submit(spec.attack, rows, points, forced=last and restart == 0)
+            still = verifier.zero_gradient[rows] | (restart == 0)
+            verifier.zero_gradient[rows] = ~(steepest > 0) & still
+            invalid[rows] |= steepest.isnan()
+        if spec.protocol == "default":
+            square_where_not_a_number(verifier, invalid.nonzero()[:, 0])
+
+    def run(self, problem: Problem, verifier: Verifier) -> None:
+        """Check the gradient on a few survivors, and attack again if there is a better one."""
+        if self.spec.keep == "last":
+            return
+        check = masking.check_gradient(verifier, _PROBES)
+        if check.stand_in:
+            with verifier.through(check.stand_in, "BPDA") as inner:
+                self.screen(inner.problem, inner)
+        masking.mark_masked(verifier, check)
+
+    def method(self, model: AttackedModel) -> str:
+        spec = self.spec
+        parts = [f"on {LOSS_NAMES[spec.loss]}", self._steps()]
+        if spec.random_start:
+            parts.append("a random start")
+        if spec.restarts > 1:
+            parts.append(f"{spec.restarts} runs")
+        return ", ".join([*parts, f"each image's {spec.keep} iterate"])
+
+    def _steps(self) -> str:
+        size, eps = self.spec.step_size, self.spec.eps
+        if size is None:
+            return "steps that fall from twice the radius"
+        if self.spec.protocol in ("madry", "wca") and size in (eps / 4, eps / 10):
+            return f"steps of a {'quarter' if size == eps / 4 else 'tenth'} of the radius"
+        return f"steps of {format_radius(size)}"
+
+    def _ascend(self, problem: Problem, restart: int) -> tuple[Tensor, Tensor]:
+        spec = self.spec
+        if spec.random_start or restart:
+            start, gradient = problem.random_start(f"start {restart}"), None
+        else:
+            start, gradient = problem.clean, problem.clean_gradient
+        return problem.ascend(
             start,
-            problem.threat,
-            sizes,
-            batch_size=batch_size,
-            slope=slope,
+            self.rule(),
+            drawn_loss(problem, spec, f"gradient {restart}"),
+            exact=spec.protocol != "default" or spec.steps == 1,
+            keep_last=spec.keep == "last" or spec.steps == 1,
+            gradient=gradient,
+            draws=spec.gradient_draws,
         )
 
 
-def untargeted(
-    problem: Problem,
-    start: Tensor,
-    sizes: list[float],
-    loss: Loss = "margin",
-    slope: Tensor | None = None,
-) -> Ascent:
-    """Climb towards any wrong class, and keep each image's worst iterate."""
-
-    def aim(logits: Tensor, rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        labels = problem.labels[rows]
-        # Early steps push towards all near rivals at once, late ones towards the nearest.
-        late = loss == "margin" and 2 * step >= len(sizes)
-        climbed = soft_margin(logits, labels, _SHARPNESS) if late else LOSSES[loss](logits, labels)
-        return climbed, problem.target.harm(logits.detach(), labels)
-
-    return problem.climb(aim, start, sizes, rough=True, slope=slope)
+def _size(options: AttackOptions) -> float | None:
+    if options["step_size"] is None:
+        return None
+    sizes = parse_radii(options["step_size"], per_pixel=find_threat(options["norm"]).bounds_each_pixel)
+    if len(sizes) != 1 or sizes[0] == 0:
+        raise InputError("--step-size takes one value above 0, such as 2/255")
+    return sizes[0]

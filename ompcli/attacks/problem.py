@@ -1,120 +1,184 @@
-"""What every attack is given, and the climb that the gradient attacks share."""
+"""What every attack is given, and the gradient ascent that most of them share."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from ompcli.attacks.ascent import Ascent, Reading, ascend
+from ompcli.attacks.criteria import Criterion, criterion_for
+from ompcli.attacks.engine import Ascent, Pace, best_iterate, last_iterate
+from ompcli.attacks.rules import Rule
+from ompcli.attacks.step import Evaluation, Runs, evaluate
 from ompcli.core.devices import exact_float32, has_bfloat16
 from ompcli.core.draws import Draws
+from ompcli.core.rows import Rows
+from ompcli.core.specs import AttackSpec, Loss
 from ompcli.models.attacked import AttackedModel
-from ompcli.threat import Threat
+from ompcli.threats import find_threat
+from ompcli.threats.base import Threat
 
-_BFLOAT16_FROM = 4 / 255
+_BFLOAT16_FROM = 4 / 255 - 1e-6
 """bfloat16 rounds a bright pixel by up to half a level, which would blur a smaller radius."""
 
-Aim = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
-"""Takes logits, their rows and the step. Gives the loss to climb, and the harm to rank by."""
+CustomLoss = Callable[[Tensor, Runs, bool], tuple[Tensor, Tensor, Tensor | None]]
+"""Runs the model on some runs' points, in bfloat16 or not. Gives the logits, the loss to ascend, and
+the score that ranks iterates if that is not the criterion's."""
 
 
 @dataclass(frozen=True)
-class Problem:
-    target: AttackedModel
+class Problem(Rows):
+    """Images to attack, each with its own radius. Indexing it takes some of them."""
+
+    model: AttackedModel
     clean: Tensor
+    """[N, C, H, W] in 0 to 1."""
     labels: Tensor
-    draws: Draws
+    index: Tensor
+    """Each image's place in its split."""
+    eps: Tensor
+    """[N, 1, 1, 1]."""
     threat: Threat
+    seed: int = 0
+    criterion: Criterion = field(default_factory=Criterion)
     eight_bit: bool = False
+    """Whether candidates are rounded to 8 bits before they are scored."""
+    clean_gradient: Tensor | None = None
+    """The loss's gradient at the clean images, if their forward pass has already given it."""
+    report: Callable[[float], None] = lambda share: None
+    """Takes the share of the attack that is done, as far as the attack knows it."""
 
-    def __len__(self) -> int:
-        return len(self.labels)
+    @property
+    def draws(self) -> Draws:
+        return Draws(self.seed, self.index)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Problem":
-        return replace(
-            self, clean=self.clean[rows], labels=self.labels[rows], draws=self.draws[rows]
-        )
+    def on(self, model: AttackedModel) -> "Problem":
+        """Return the same images, to be attacked on another model."""
+        return replace(self, model=model, clean_gradient=None)
 
-    def random_start(self, stage: str) -> Tensor:
-        return self.threat.random_point(self.clean, self.draws, stage)
+    def project(self, points: Tensor) -> Tensor:
+        return self.threat.project(points, self.clean, self.eps)
 
-    def as_scored(self, points: Tensor, rows: Tensor) -> Tensor:
-        """Return the points as the judge will take them. Gradients pass any rounding."""
+    def random_start(self, key: str) -> Tensor:
+        """Return a random allowed point for each image. The same key gives the same points."""
+        return self.threat.random_point(self.clean, self.eps, self.draws, key)
+
+    def as_scored(self, points: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Return the points as the verifier will take them. Gradients pass any rounding."""
         if not self.eight_bit:
             return points
         fixed = points.detach()
-        return self.threat.to_8_bits(fixed, self.clean[rows]) + (points - fixed)
+        return self.threat.to_8_bits(fixed, self.clean[rows], self.eps[rows]) + (points - fixed)
 
-    def climb(
+    def gradient(
+        self, points: Tensor, loss: Loss | CustomLoss = "margin", *, exact: bool = True
+    ) -> Tensor:
+        """Return the loss's gradient at the points. Unless it is `exact`, bfloat16 may do."""
+        batches = Runs.starting(self.clean, self.eps, points).split(self.model.batch_for(points))
+        objective = _Objective(self, loss, not exact and bool(self.allows_bfloat16().all()))
+        with exact_float32() if exact else nullcontext():
+            found = Runs.joined([evaluate(batch, objective) for batch in batches]).gradient
+        assert found is not None
+        return found
+
+    def ascend(
         self,
-        aim: Aim,
         start: Tensor,
-        step_sizes: Sequence[float],
+        rule: Rule,
+        loss: Loss | CustomLoss = "margin",
         *,
-        rough: bool,
-        owners: Tensor | None = None,
-        slope: Tensor | None = None,
+        exact: bool = False,
+        keep_last: bool = False,
+        images: Tensor | None = None,
+        gradient: Tensor | None = None,
+        draws: int = 0,
     ) -> Ascent:
-        """Return each row's most harmful iterate, dropping the rows that have nothing left to gain.
+        """Return each row's best iterate, and drop the rows that have nothing left to gain.
 
-        With `rough` it may search in bfloat16 or TF32. Rows with one owner are dropped together.
+        Args:
+            exact: Never search in bfloat16 or TF32.
+            keep_last: Take every step on every row, and return the last iterate.
+            images: The number of each row's image. The rows of one image are dropped together.
+            gradient: The gradient at `start`, if it is known.
+            draws: The passes that the loss makes of a random model, if not the usual number.
         """
-        target, device = self.target, self.clean.device
-        bfloat16 = rough and self.may_round
-        inexact = bfloat16 or (rough and device.type == "cuda")  # A GPU convolves in TF32.
-        owner = torch.arange(len(self), device=device) if owners is None else owners
-        fallen = torch.zeros(int(owner.max()) + 1, device=device)
+        model = self.model
+        bfloat16 = not exact and bool(self.allows_bfloat16().all())
+        # A GPU convolves in TF32 unless it is told not to.
+        low_precision = bfloat16 or (not exact and model.device.type == "cuda")
+        runs = replace(Runs.starting(self.clean, self.eps, start), gradient=gradient)
+        arguments = (runs, _Objective(self, loss, bfloat16, rule.by_loss), self.threat, rule)
+        size, inexact = model.batch_for(start, draws), low_precision or model.batch_dependent
+        with nullcontext() if low_precision else exact_float32():
+            if keep_last:
+                return last_iterate(*arguments, size)
+            confirm = self._confirm if inexact and not model.is_random else None
+            pace = Pace.of(model.device)
+            return best_iterate(*arguments, size, pace, confirm=confirm, images=images)
 
-        def objective(points: Tensor, rows: Tensor, step: int) -> Reading:
-            points, labels = self.as_scored(points, rows), self.labels[rows]
-            logits = target.search(points, bfloat16)
-            settled = target.settled(logits.detach(), labels)
-            if inexact and not target.is_random and settled.any():
-                exact = target.logits(points.detach()[settled])
-                settled = settled.masked_scatter(settled, target.settled(exact, labels[settled]))
-            fallen.index_add_(0, owner[rows], settled.float())
-            loss, harm = aim(logits, rows, step)
-            # A few draws would rank a random model's iterates by luck, so the latest wins.
-            return Reading(loss, torch.full_like(harm, step) if target.is_random else harm, settled)
+    def allows_bfloat16(self) -> Tensor:
+        """Return where bfloat16 is faster, and fine enough for the radius and the module."""
+        fine = self.threat.per_pixel(self.clean, self.eps).flatten() >= _BFLOAT16_FROM
+        return fine & (self.model.autocast and has_bfloat16(self.model.device))
 
-        with nullcontext() if inexact else exact_float32():
-            return ascend(
-                objective,
-                self.clean,
-                start,
-                self.threat,
-                step_sizes,
-                keep_worst=True,
-                batch_size=target.batch_for(self.clean),
-                in_play=lambda rows: fallen[owner[rows]] == 0,
-                slope=slope,
-            )
-
-    @property
-    def may_round(self) -> bool:
-        """Whether bfloat16 is faster here, and fine enough for the radius and the module."""
-        fine = self.threat.per_pixel(self.clean) >= _BFLOAT16_FROM
-        return fine and self.target.autocast and has_bfloat16(self.target.device)
+    def _confirm(self, runs: Runs) -> Tensor:
+        assert runs.best is not None
+        logits = self.model.logits(self.as_scored(runs.best, runs.row))
+        return self.criterion.is_met(self.model, logits, self.labels[runs.row])
 
 
-class Referee(Protocol):
-    """The judge, as an attack of several stages sees it."""
+@dataclass(frozen=True)
+class _Objective:
+    problem: Problem
+    loss: Loss | CustomLoss
+    bfloat16: bool
+    by_loss: bool = False
 
-    images: Tensor
-    """Each image's worst candidate so far."""
-    logits: Tensor
-    clean_logits: Tensor
+    def __call__(self, points: Tensor, runs: Runs) -> Evaluation:
+        model, criterion = self.problem.model, self.problem.criterion
+        labels = self.problem.labels[runs.row]
+        points, score = self.problem.as_scored(points, runs.row), None
+        if isinstance(self.loss, str):
+            logits = model.forward(points, self.bfloat16)
+            loss = criterion.loss(self.loss, logits, labels, runs.sharpness)
+        else:
+            logits, loss, score = self.loss(points, runs, self.bfloat16)
+        if runs.best_score is None:
+            return Evaluation(loss)
+        if self.by_loss:
+            score = loss.detach()
+        elif model.is_random:  # A few draws would rank the iterates by luck, so the latest wins.
+            score = runs.best_score.clamp_min(0) + 1
+        elif score is None:
+            score = criterion.score(model, logits.detach(), labels)
+        return Evaluation(loss, score, criterion.is_met(model, logits.detach(), labels))
 
-    def open_rows(self) -> Tensor:
-        """Return the images on which something is left to gain."""
 
-    def submit(self, stage: str, rows: Tensor, candidates: Tensor) -> Tensor:
-        """Have candidates judged, and return their logits. A row may come several times."""
+def drawn_loss(problem: Problem, spec: AttackSpec, key: str) -> Loss | CustomLoss:
+    """Return the spec's loss. A paper's protocol takes it on its own number of draws (EOT)."""
+    if not (spec.gradient_draws and problem.model.is_noisy):
+        return spec.loss
+    steps: Counter[int] = Counter()
+
+    def loss(images: Tensor, runs: Runs, bfloat16: bool) -> tuple[Tensor, Tensor, None]:
+        steps[batch := int(runs.row[0])] += 1
+        draws, name = problem.draws[runs.row], f"{key} {steps[batch] - 1}"
+        logits = problem.model.eot_logits(images, draws, name, spec.gradient_draws)
+        labels = problem.labels[runs.row]
+        return logits, problem.criterion.loss(spec.loss, logits, labels, runs.sharpness), None
+
+    return loss
 
 
-def falling(eps: float, steps: int, first: float = 2.0) -> list[float]:
-    """Long steps first, which break most images at once; then short ones, which refine."""
-    return [first * eps * (1 - step / steps) ** 2 for step in range(steps)]
+def problem_for(
+    spec: AttackSpec, model: AttackedModel, clean: Tensor, labels: Tensor, index: Tensor, seed: int
+) -> Problem:
+    eps, threat, criterion = radii(spec.eps, clean), find_threat(spec.norm), criterion_for(spec.target)
+    return Problem(model, clean, labels, index, eps, threat, seed, criterion, spec.eight_bit)
+
+
+def radii(eps: float, images: Tensor) -> Tensor:
+    """Return one radius for each image."""
+    return torch.full((len(images), 1, 1, 1), eps, device=images.device)

@@ -52,15 +52,24 @@ def mixed_precision(device: torch.device, enabled: bool) -> torch.autocast:
 
 @contextmanager
 def exact_float32() -> Iterator[None]:
-    """Turn TF32 off: by default a GPU convolves float32 with a mantissa of 10 bits."""
+    """Turn TF32 off: by default a GPU convolves float32 with a mantissa of 10 bits.
+
+    torch has older and newer switches for it, and whatever reads them raises if they disagree.
+    """
     backends: Any = torch.backends
-    switches = (backends.cudnn.conv, backends.cuda.matmul)
+    cudnn = backends.cudnn
+    switches = (cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul)
     before = [switch.fp32_precision for switch in switches]
+    matmul = {"tf32": "medium" if before[3] == "bf16" else "high"}.get(before[2], "highest")
     try:
+        cudnn.allow_tf32 = False
+        torch.set_float32_matmul_precision("highest")
         for switch in switches:
             switch.fp32_precision = "ieee"
         yield
     finally:
+        cudnn.allow_tf32 = before[0] == "tf32"
+        torch.set_float32_matmul_precision(matmul)
         for switch, precision in zip(switches, before, strict=True):
             switch.fp32_precision = precision
 
@@ -84,3 +93,11 @@ def batch_size_for(device: torch.device, shape: tuple[int, ...], width: int | No
     if device.type == "cuda":
         return min(4096, max(4, 2 ** (2**23 // pixels).bit_length() // 2))
     return max(4, 2**21 // ((width or 32) * pixels))
+
+
+def padded_size(count: int, full: int) -> int:
+    """Return the size that a GPU runs a batch at: a full batch, or a half, quarter or eighth.
+
+    cuDNN plans each new shape for longer than it then computes, and a CUDA graph has one shape.
+    """
+    return min((size for size in (full >> n for n in range(4)) if size >= count), default=count)

@@ -1,17 +1,43 @@
-"""Random draws keyed on seed, stage and image, so that no verdict depends on the batching."""
+"""Random draws keyed on seed, image and purpose, so that no draw depends on the batching."""
 
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 
+class Randomness(Protocol):
+    """Draws for each image of a batch. `key` names what they are for."""
+
+    def uniform(self, key: str, *shape: int) -> Tensor:
+        """Return [images, *shape] values in 0 to 1."""
+
+    def normal(self, key: str, *shape: int) -> Tensor:
+        """Return [images, *shape] standard normal values."""
+
+
+@dataclass(frozen=True)
+class StreamDraws:
+    """Draws from torch's own stream, on the images' device, as training needs them."""
+
+    images: Tensor
+
+    def uniform(self, key: str, *shape: int) -> Tensor:
+        return torch.rand(len(self.images), *shape, device=self.images.device)
+
+    def normal(self, key: str, *shape: int) -> Tensor:
+        return torch.randn(len(self.images), *shape, device=self.images.device)
+
+
 @dataclass(frozen=True)
 class Draws:
+    """Draws that depend on the seed, the image and the key alone."""
+
     seed: int
     index: Tensor
     """Each image's place in its split."""
@@ -19,17 +45,15 @@ class Draws:
     def __getitem__(self, rows: Tensor | slice) -> "Draws":
         return Draws(self.seed, self.index[rows])
 
-    def uniform(self, stage: str, *shape: int) -> Tensor:
-        """Return [images, *shape] values in 0 to 1."""
-        return self._stack([g.random(shape, np.float32) for g in self._generators(stage)])
+    def uniform(self, key: str, *shape: int) -> Tensor:
+        return self._stack([g.random(shape, np.float32) for g in self._generators(key)])
 
-    def normal(self, stage: str, *shape: int) -> Tensor:
-        """Return [images, *shape] standard normal values."""
-        return self._stack([g.standard_normal(shape, np.float32) for g in self._generators(stage)])
+    def normal(self, key: str, *shape: int) -> Tensor:
+        return self._stack([g.standard_normal(shape, np.float32) for g in self._generators(key)])
 
-    def _generators(self, stage: str) -> Iterator[np.random.Generator]:
-        key = zlib.crc32(stage.encode())
-        return (np.random.default_rng([key, image, self.seed]) for image in self.index.tolist())
+    def _generators(self, key: str) -> Iterator[np.random.Generator]:
+        number = zlib.crc32(key.encode())
+        return (np.random.default_rng([number, image, self.seed]) for image in self.index.tolist())
 
     def _stack(self, values: list[np.ndarray]) -> Tensor:
         return torch.from_numpy(np.stack(values)).to(self.index.device)

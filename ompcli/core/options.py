@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from ompcli.core.errors import InputError, unknown
 from ompcli.core.radius import Radii, format_radius
-from ompcli.core.specs import DRAWS, SMALLEST_IMAGE, Activation, Loss, Norm
+from ompcli.core.specs import DRAWS, SMALLEST_IMAGE, Activation, Loss
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -57,7 +57,7 @@ class TrainOptions(CommonOptions, total=False):
     adv: Annotated[Literal["pgd", "nfgsm", "trades", "iaat"] | None, Unset]
     finish: Annotated[Literal["pgd", "trades"] | None, Unset]
     """A stronger adversary for the last epochs."""
-    adv_steps: Annotated[Count | None, Unset]
+    adv_steps: Annotated[Count | None, Field(default=None, le=1000)]
     """The steps of any adversary but N-FGSM."""
     eps: Annotated[str | float | None, Unset]
     """The Linf radius of adversarial training."""
@@ -74,15 +74,18 @@ class TrainOptions(CommonOptions, total=False):
 class AttackOptions(CommonOptions, total=False):
     fgsm: Annotated[Radii | None, Unset]
     pgd: Annotated[Radii | None, Unset]
+    apgd: Annotated[Radii | None, Unset]
     audit: Annotated[Radii | None, Unset]
     autoattack: Annotated[Radii | None, Unset]
-    norm: Annotated[Norm, Field(default="linf")]
+    norm: Annotated[str, Field(default="linf")]
     path: Annotated[int | str, Field(default="each")]
     """A path's number, or each, all, random or ensemble."""
-    protocol: Annotated[Literal["default", "paper", "omp", "wca"], Field(default="default")]
-    steps: Annotated[Count | None, Unset]
+    protocol: Annotated[Literal["default", "madry", "paper", "omp", "wca"], Field(default="default")]
+    target: Annotated[int | str | None, Unset]
+    effort: Annotated[Positive, Field(default=1.0, le=1000)]
+    steps: Annotated[Count | None, Field(default=None, le=100_000)]
     step_size: Annotated[str | float | None, Unset]
-    restarts: Annotated[Count, Field(default=1)]
+    restarts: Annotated[Count, Field(default=1, le=10_000)]
     loss: Annotated[Loss | None, Unset]
     draws: Annotated[Count, Field(default=DRAWS, le=10_000)]
     """Draws of a random model's noise per image: to score it, and in WCA's protocol to attack."""

@@ -12,10 +12,13 @@ _LONGEST_RANGE = 1000
 _FORMS = "write 8/255, 0.031, a list such as 2,4,8/255 or a range such as 1..12/255"
 
 
-def parse_radii(value: Radii, norm: str = "linf") -> list[float]:
-    """Return the distinct radii that `value` names, in its order, in units where pixels span 1."""
+def parse_radii(value: Radii, *, per_pixel: bool = True) -> list[float]:
+    """Return the distinct radii that `value` names, in its order, in units where pixels span 1.
+
+    A radius `per_pixel`, as in Linf, cannot pass 1.
+    """
     parts = [value] if isinstance(value, str | int | float) else value
-    radii = [radius for part in parts for radius in _parse_list(str(part), norm)]
+    radii = [radius for part in parts for radius in _parse_list(str(part), per_pixel)]
     return list(dict.fromkeys(radii))
 
 
@@ -37,19 +40,30 @@ def format_radius(radius: float) -> str:
     return "1.0" if radius == 1 else f"{radius:g}"
 
 
-def _parse_list(text: str, norm: str) -> list[float]:
+def _parse_list(text: str, per_pixel: bool) -> list[float]:
     compact = "".join(text.split())
-    # Whole numbers and ranges share the denominator that ends their list.
-    if shared := re.fullmatch(r"((?:\d+(?:\.\.\d+)?,)+\d+(?:\.\.\d+)?)(/[^,]+)", compact):
-        items = [item + shared[2] for item in shared[1].split(",")]
-    elif re.fullmatch(r"0,0\d+", compact):
+    if re.fullmatch(r"0,0\d+", compact):
         raise InputError(f"radius '{text}' has a decimal comma: did you mean 0.{compact[2:]}?")
-    else:
-        items = compact.split(",")
-    return [radius for item in items for radius in _parse_item(item, norm)]
+    radii: list[float] = []
+    # Each fraction ends a group, whose bare numbers may share its denominator.
+    for group in re.sub(r"(/[^,]*),", r"\1 ", compact).split(" "):
+        *bare, last = items = group.split(",")
+        _, slash, bottom = last.partition("/")
+        shared = [*(f"{item}/{bottom}" for item in bare), last]
+        decimals = [item for item in bare if not re.fullmatch(r"\d+(\.\.\d+)?", item)]
+        if slash and (not decimals or any(item != "0" for item in set(bare) - set(decimals))):
+            items = shared
+        found = [radius for item in items for radius in _parse_item(item, per_pixel)]
+        if slash and items != shared and found != sorted(found):
+            raise InputError(
+                f"in '{group}' it is unclear whether {decimals[0]} is over {bottom}: write "
+                f"{','.join(shared)}, or give the radii in rising order"
+            )
+        radii += found
+    return radii
 
 
-def _parse_item(item: str, norm: str) -> list[float]:
+def _parse_item(item: str, per_pixel: bool) -> list[float]:
     top, slash, bottom = item.partition("/")
     first, dots, last = top.partition("..")
     try:
@@ -62,7 +76,7 @@ def _parse_item(item: str, norm: str) -> list[float]:
     if not all(0 <= radius < math.inf for radius in radii):
         raise InputError(f"the radius '{item}' must be finite and at least 0: {_FORMS}")
     # A bare 1 is far more often a slip for 1/255 than the whole range, which is written 1.0.
-    if norm == "linf" and (max(radii) > 1 or item in ("1", "0..1")):
+    if per_pixel and (max(radii) > 1 or item in ("1", "0..1")):
         hint = _FORMS if slash else f"did you mean {item}/255?"
         raise InputError(f"a radius of {item} covers every image, as pixels span 0 to 1: {hint}")
     return radii

@@ -43,7 +43,19 @@ class Row(AttackSpec):
     stages: dict[str, float] = Field(default_factory=dict)
     """For a schedule of attacks: the images that each stage broke."""
     signs: list[str] = Field(default_factory=list)
-    """The signs of gradient masking that the audit found, and acted on."""
+    """The signs of gradient masking that the attack found."""
+    reliable: bool = True
+    """False if the attack knows that it could not see the model: the figure may be far too high."""
+    masked: int = 0
+    """Standing images on which no gradient predicted what the model does."""
+    broken_late: float = 0
+    """Images that the audit's last stages broke: its restarts, longer runs and Square."""
+    broken_alone: float | None = None
+    """Where both the audit and AutoAttack ran: images that this one broke and the other did not."""
+    batch_dependent: bool = False
+    """Whether the model's answers depend on its batch, so that each image was scored alone."""
+    method: str = ""
+    """How the attack ran."""
     seconds: float
     kept: bool = False
     """Whether `compare` took the row from its kept results."""
@@ -70,6 +82,7 @@ class Summary(BaseModel):
     model: str
     attack: str
     protocol: str
+    norm: str = "linf"
     eps: float
     source_path: int | str | None
     paths: int

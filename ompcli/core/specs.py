@@ -8,7 +8,6 @@ FORMAT_VERSION = 3
 SMALLEST_IMAGE = 28
 DRAWS = 50
 
-Norm = Literal["linf", "l2"]
 Loss = Literal["margin", "ce"]
 Activation = Literal["relu", "silu"]
 Side = Annotated[int, Field(ge=1, le=4096)]
@@ -66,34 +65,36 @@ class ModelConfig(Spec):
 class AttackSpec(Spec):
     """One attack at one radius, with everything that decides its result but the seed."""
 
-    attack: Literal["fgsm", "pgd", "audit", "autoattack", "black-box"]
-    norm: Norm
+    attack: str
+    """The name of its flag, or "black-box" for the audit of a model without gradients."""
+    norm: str
     eps: float
-    protocol: str
+    protocol: str = "default"
     """"default", or the paper whose rules these are."""
-    loss: Loss
-    steps: int
+    loss: Loss = "margin"
+    steps: int = 0
     """0 for an attack with a schedule of its own."""
-    step_size: float | None
-    """None: a step that falls from twice the radius to 0."""
-    restarts: int
-    random_start: bool
+    step_size: float | None = None
+    """None: the attack sets it, step by step."""
+    restarts: int = 1
+    random_start: bool = False
     """Whether the first run starts at a random point. Restarts always do."""
-    keep: Literal["worst", "last"]
+    keep: Literal["worst", "last"] = "worst"
     """The iterate that is scored. The worst may be the clean image itself."""
-    gradient_draws: int
+    gradient_draws: int = 0
     """Draws of a random model's noise behind each gradient. 0: its noise-free logits."""
-    draws: int
+    draws: int = DRAWS
     """Fresh draws that a random model is scored on."""
     eight_bit: bool = False
     """Whether candidates are rounded to 8 bits before they are scored."""
+    target: int | None = None
+    """In a targeted attack, the class that an image must be given to fall."""
+    target_name: str | None = None
+    effort: float = 1.0
+    title: str = ""
+    """Its name in tables. Empty in results of formats 1 and 2."""
 
     @property
     def is_thorough(self) -> bool:
         """Whether it is a schedule of attacks, and not one."""
-        return self.attack not in ("fgsm", "pgd")
-
-    @property
-    def starts_at_image(self) -> bool:
-        """Whether its first step follows the gradient at the clean image."""
-        return self.eps > 0 and not (self.is_thorough or self.random_start)
+        return self.steps == 0

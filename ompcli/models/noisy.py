@@ -1,4 +1,4 @@
-"""A target whose logits carry Gaussian noise. Its module gives the noise-free logits."""
+"""A model whose logits carry Gaussian noise. Its module gives the noise-free logits."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ompcli.core.draws import Draws
-from ompcli.models.attacked import AttackedModel, split_logits
+from ompcli.models.attacked import AttackedModel
+from ompcli.models.logits import is_right, split_logits
 
-_HOPELESS = NormalDist().inv_cdf(0.999)
+_CERTAIN = NormalDist().inv_cdf(0.999)
 """A class this many deviations ahead leaves the true one under 0.1% of the draws."""
 
 
@@ -41,39 +42,42 @@ class NoisyModel(AttackedModel):
         normal = torch.randn(len(images), 1, self.root.shape[-1])
         return self.sample(super().query(images), normal)[:, 0]
 
-    def drawn(self, images: Tensor, bfloat16: bool, draws: Draws, stage: str, count: int) -> Tensor:
-        logits = self.search(images, bfloat16)
-        if count == 0:
-            return logits
-        return self.sample(logits, draws.normal(stage, count, self.root.shape[-1])).flatten(0, 1)
+    def eot_logits(self, images: Tensor, draws: Draws, key: str, count: int) -> Tensor:
+        normal = draws.normal(key, count, self.root.shape[-1])
+        return self.sample(self.forward(images), normal).flatten(0, 1)
 
     def chances(
         self, images: Tensor, logits: Tensor, labels: Tensor, draws: Draws, count: int
     ) -> Tensor:
         size, parts = max(1, 2**22 // (count * len(logits) * logits.shape[-1])), []
         for rows in (slice(start, start + size) for start in range(0, len(labels), size)):
-            normal = draws[rows].normal("judge", count, self.root.shape[-1])
+            normal = draws[rows].normal("verifier", count, self.root.shape[-1])
             sampled = self.sample(logits[:, rows], normal)
-            parts.append(self.right(sampled, labels[rows]).double().mean(1))
+            parts.append(is_right(sampled, labels[rows]).double().mean(1))
         return torch.cat(parts, 1)
 
-    def settled(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self._hopeless(logits, labels).all(0)
+    def never_gives(self, logits: Tensor, classes: Tensor) -> Tensor:
+        return self._certainly_wrong(logits, classes).all(0)
 
-    def shortfall(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def always_gives(self, logits: Tensor, classes: Tensor) -> Tensor:
+        return (self._leads(logits, classes).amax(-1) < -_CERTAIN).all(0)
+
+    def class_margins(self, logits: Tensor, labels: Tensor) -> Tensor:
         true, others = split_logits(logits, labels)
-        gaps = true[..., None] - others - _HOPELESS * self.deviations[:, labels]
-        return gaps.masked_fill(self._hopeless(logits, labels)[..., None], torch.inf)
+        margins = true[..., None] - others - _CERTAIN * self.deviations[:, labels]
+        return margins.masked_fill(self._certainly_wrong(logits, labels)[..., None], torch.inf)
 
-    def harm(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def score(self, logits: Tensor, labels: Tensor, lead: Tensor | None = None) -> Tensor:
         """Rank by the odds of a wrong answer, which still differ where its chance rounds to 0."""
+        if lead is not None:
+            return super().score(logits, labels, lead)
         leads = self._leads(logits, labels).double()
         log_right = torch.special.log_ndtr(-leads).sum(-1).nan_to_num(-torch.inf)
         log_wrong = torch.special.log_ndtr(leads).logsumexp(-1).nan_to_num(0).clamp_max(0)
         return log_wrong.logsumexp(0) - log_right.logsumexp(0)
 
-    def _hopeless(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return ~(self._leads(logits, labels).amax(-1) <= _HOPELESS)
+    def _certainly_wrong(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return ~(self._leads(logits, labels).amax(-1) <= _CERTAIN)
 
     def _leads(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Return how many deviations each class is ahead of the true one."""

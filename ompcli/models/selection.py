@@ -14,8 +14,8 @@ from ompcli.core.errors import InputError, unknown
 from ompcli.core.options import CommonOptions
 from ompcli.data.split import Split
 from ompcli.models.attacked import AttackedModel
-from ompcli.models.frozen import Branched, MeanOfPaths, branched, classifier
-from ompcli.models.modules import foreign_target, observed
+from ompcli.models.folding import Branched, MeanOfPaths, branched, classifier
+from ompcli.models.modules import from_module, observed
 from ompcli.models.noisy import NoisyModel
 from ompcli.models.random import RandomModel
 from ompcli.models.runtime import OnnxModule
@@ -81,7 +81,9 @@ def select(
         if layers_of(module, Stochastic):
             return Aim(RandomModel(module, device, batch_size), paths)
         factor = noise_factor(net, members) if noise else None
-        return Aim(replace(_target(module, factor, device, batch_size), width=net.width), paths)
+        count = net.paths if members in ("each", "all", "random") else 1
+        model = _attacked(module, factor, device, batch_size)
+        return Aim(replace(model, width=net.width, members=count), paths)
 
     if isinstance(path, int):
         whole = aim(classifier(net, path, noise=noise), path, path if net.has_paths else None)
@@ -103,7 +105,7 @@ def select_model(
     if isinstance(model, TorchModel):
         return select(model.net, path, device, batch_size, noise=noise)
     if isinstance(model, ForeignModel):
-        return alone(foreign_target(model.module, split[:8].images(), device, batch_size))
+        return alone(from_module(model.module, split[:8].images(), device, batch_size))
     assert isinstance(model, OnnxModel)
     module = OnnxModule(model.file, device, insist=options["device"] != "auto")
     return alone(graph_target(module, split, device, batch_size))
@@ -121,7 +123,7 @@ def graph_target(
     if (factor := module.logit_noise()) is None:
         target = observed(AttackedModel(module, device, batch_size), split[:8].images())
     else:
-        target = _target(module, factor, device, batch_size)
+        target = _attacked(module, factor, device, batch_size)
     return replace(target, channels_last=False, has_gradients=False)
 
 
@@ -136,7 +138,7 @@ def noise_factor(net: Network, path: int | str) -> Tensor | None:
     return factors.mean(0, keepdim=True) if path == "ensemble" else factors
 
 
-def _target(
+def _attacked(
     module: nn.Module, factor: Tensor | None, device: torch.device, batch_size: int | None
 ) -> AttackedModel:
     if factor is None:

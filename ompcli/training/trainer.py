@@ -77,7 +77,7 @@ class Trainer:
     def recalibrate(self, paths: Sequence[int], images: int, epoch: int) -> None:
         """Estimate these paths' BatchNorm statistics afresh, on images such as an epoch sees.
 
-        The running averages lag behind the weights, and a dealt batch pools the paths.
+        The running averages lag behind the weights, and a dealt batch chunks the paths.
         """
         self.net.train()
         adversary, inputs = self.recipe.adversary_in(epoch), []

@@ -2,10 +2,10 @@
 
 import torch
 
-from ompcli.attacks.protocols import default_pgd
+from ompcli.attacks.planning import default_pgd
 from ompcli.data.split import Split, draw_across_classes
 from ompcli.evaluation.clean import clean_accuracies
-from ompcli.evaluation.evaluate import evaluate
+from ompcli.evaluation.runner import evaluate
 from ompcli.models.selection import select
 from ompcli.training.trainer import Trainer
 
