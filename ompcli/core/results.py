@@ -149,6 +149,8 @@ class ExportResult(BaseModel):
     data: str | None
     """None where the data could not be had, and the check ran on seeded noise."""
     n: int
+    left_out: dict[str, int] = Field(default_factory=dict)
+    """The images of the data that were not scored, counted by the reason."""
     max_difference: float
     """The largest gap between the file's logits and torch's, over the largest logit."""
     images_per_second: float
