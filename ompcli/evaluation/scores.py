@@ -30,6 +30,14 @@ def balanced_accuracy(scores: Tensor, labels: Tensor) -> float:
     return (labels.bincount(scores.double()) / counts)[counts > 0].mean().item()
 
 
+def is_near_chance(share: float, count: int, classes: int) -> bool:
+    """Whether an accuracy is below chance, or above it by little or by no more than luck gives."""
+    chance = 1 / classes
+    luck = 2.5 * math.sqrt(chance * (1 - chance) / count)
+    # On a few images luck could give anything, and a good accuracy is no sign of a slip.
+    return share <= chance + min(max(luck, 0.05), (1 - chance) / 3)
+
+
 def figures(clean: Tensor, robust: Tensor, labels: Tensor, classes: int) -> dict[str, object]:
     """Return a row's fields that follow from each image's score before and after the attack."""
     counts, count = labels.bincount(minlength=classes), len(labels)
@@ -42,7 +50,7 @@ def figures(clean: Tensor, robust: Tensor, labels: Tensor, classes: int) -> dict
         "balanced_clean_accuracy": balanced_accuracy(clean, labels),
         "balanced_robust_accuracy": balanced_accuracy(robust, labels),
         "majority_share": int(counts.max()) / count,
-        "unbalanced": _is_unbalanced(counts),
+        "unbalanced": _is_unbalanced(counts[counts > 0]),
     }
 
 
