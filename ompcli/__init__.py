@@ -4,9 +4,13 @@ Each command is a function here. They load on first use, so that importing ompcl
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from ompcli.core.errors import InputError, OmpError
+
+# onnxruntime reads this when it is first imported, which torch's exporter does too.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from ompcli.api.attack import attack

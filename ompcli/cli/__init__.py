@@ -23,7 +23,9 @@ from ompcli.cli import (
     transfer,
     zoo,
 )
+from ompcli.cli.repeats import refuse_repeats
 from ompcli.core.errors import InputError, OmpError, first_line
+from ompcli.core.text import printable
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for command in (
@@ -39,6 +41,7 @@ for command in (
     app.command()(command)
 app.add_typer(zoo.app, name="zoo")
 app.add_typer(study.app, name="study")
+refuse_repeats(app)
 
 
 def _show_version(wanted: bool) -> None:
@@ -82,5 +85,5 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 def _fail(message: str, status: int) -> NoReturn:
     # Under torchrun every rank meets the same bad input, and the first reports it.
     if status != 2 or os.environ.get("LOCAL_RANK", "0") == "0":
-        typer.echo(f"error: {' '.join(message.splitlines())}", err=True)
+        typer.echo(f"error: {printable(' '.join(message.splitlines()))}", err=True)
     sys.exit(status)

@@ -10,6 +10,7 @@ from typing import Any
 import ompcli
 from ompcli.core.errors import InputError, unknown
 from ompcli.core.progress import Advance, Note, silent
+from ompcli.core.text import printable_copy
 
 _SHARED_AMONG_RANKS = ("train", "attack", "transfer", "compare")
 
@@ -88,11 +89,12 @@ def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
     if not is_first:
         return
     if as_json:
-        out.file.write(result.model_dump_json(indent=2, ensure_ascii=True) + "\n")
+        document = result.model_dump_json(indent=2, ensure_ascii=True)
+        out.file.write(document.replace("\x7f", r"\u007f") + "\n")  # JSON itself lets DEL pass.
     elif form in FORMATS:
-        out.file.write(FORMATS[form](result))
+        out.file.write(FORMATS[form](printable_copy(result)))
     else:
-        out.print(render(result))
+        out.print(render(printable_copy(result)))
 
 
 def _loaded(function: str) -> Any:

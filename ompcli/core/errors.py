@@ -5,9 +5,14 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+from ompcli.core.text import printable
+
 
 class OmpError(Exception):
     """A job could not be finished. The command line exits with status 1."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(OmpError, ValueError):

@@ -3,12 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ompcli.core.text import printable
+
 
 @dataclass(frozen=True)
 class Note:
     """A line worth keeping: which model was taken, how an epoch ended."""
 
     text: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", printable(self.text))
 
 
 @dataclass(frozen=True)
