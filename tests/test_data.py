@@ -1,5 +1,6 @@
 import gzip
 import struct
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -105,16 +106,15 @@ def test_photos_as_people_save_them():
         load_split("photos", "test", model=config(classes=("cat", "dog")))
 
 
-def test_adding_photos_never_moves_one_into_the_test_part():
-    def shades(part, count):
+def test_adding_photos_never_moves_one_into_the_training_part():
+    def trained(count):
         for shade in range(count):
             save(Image.new("L", (28, 28), shade), f"photos/{shade % 2}/{999 - shade}.png")
-        return set(load_split("photos", part, model=config()).pixels[:, 0, 0, 0].tolist())
+        return set(load_split("photos", "train", model=config()).pixels[:, 0, 0, 0].tolist())
 
-    trained, tested = shades("train", 40), shades("test", 40)
-    assert trained | tested == set(range(40))
-    assert tested < shades("test", 80)
-    assert not trained & shades("test", 80)
+    first, later = trained(40), trained(80)
+    assert 24 <= len(first) < 40
+    assert first == later & set(range(40)) < later
 
 
 @pytest.mark.parametrize(("flip", "count"), [(False, 25), (True, 50)])
@@ -199,3 +199,23 @@ def test_a_data_set_that_was_cut_short_is_fetched_again(monkeypatch):
     file.write_bytes(file.read_bytes()[:900])
     assert len(load_split("mnist", "test")) == 5
     assert file.read_bytes() == content(file.name)
+
+
+@pytest.mark.parametrize(
+    ("key", "shape", "dtype"),
+    [
+        ("y_test", (10**9,), "u1"),
+        ("y_train", (10**9,), "u1"),
+        ("y_test", (6, 10**8), "u1"),
+        ("y_test", (6,), "S1000000000"),
+        ("x_test", (6, 50_000, 50_000), "u1"),
+    ],
+)
+def test_a_bomb_is_refused_from_its_header(key, shape, dtype):
+    np.savez("data.npz", **{k: v for k, v in (("x_test", PIXELS), ("y_test", LABELS)) if k != key})
+    with zipfile.ZipFile("data.npz", "a") as archive, archive.open(f"{key}.npy", "w") as stream:
+        header = {"descr": dtype, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(stream, header)
+    # No values follow the header, so reading any would be another error.
+    with pytest.raises(InputError, match=r"one per image|too large|whole class numbers|256 MB"):
+        load_split("data.npz", "test")

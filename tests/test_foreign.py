@@ -1,8 +1,10 @@
 """Other people's networks: as MODEL, and as --arch."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -125,6 +127,40 @@ def test_fine_tuning_on_photos(arch, options, untrained, device):
     assert config["classes"] == ["blue", "red"]
     assert config["training"]["options"]["augment"] == "crop"
     assert ompcli.export(result.run, device=device).clean_accuracy > 0.9
+
+
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+@pytest.mark.parametrize("crop", [0.875, 1.0])
+def test_photos_get_the_pixels_of_timms_own_transform(mode, crop, untrained, monkeypatch):
+    facts = replace(timm.get_pretrained_cfg("test_resnet"), crop_mode=mode, crop_pct=crop)
+    monkeypatch.setattr(timm, "get_pretrained_cfg", lambda name: facts)
+    settings = timm.data.resolve_data_config(pretrained_cfg=facts.to_dict())
+    theirs = timm.data.create_transform(**settings, normalize=False)
+    config = resolve_any("timm:test_resnet").config
+    Path("photos/0").mkdir(parents=True)
+    for size in ((301, 200), (97, 250), (190, 190)):
+        photo = Image.fromarray(torch.randint(256, (9, 9, 3), dtype=torch.uint8).numpy())
+        (photo := photo.resize(size)).save("photos/0/photo.png")
+        assert torch.equal(load_split("photos", "test", model=config).pixels[0], theirs(photo))
+        np.savez("photo.npz", x_test=np.asarray(photo)[None], y_test=[0])
+        array = load_split("photo.npz", "test", model=config).pixels[0]
+        assert (array.float() - theirs(photo)).abs().mean() < 3
+
+
+@pytest.mark.parametrize(
+    "name", ["vit_small_patch16_224.dino", "resnet50_clip.openai", "vitamin_small_224"]
+)
+def test_weights_with_no_classifier_are_refused_before_a_download(name, monkeypatch):
+    monkeypatch.setattr(Foreign, "build", None)
+    with pytest.raises(ompcli.InputError, match="no classifier"):
+        ompcli.attack(f"timm:{name}", data="sample")
+
+
+def test_a_head_that_is_not_the_checkpoints_is_refused(untrained, monkeypatch):
+    facts = replace(timm.get_pretrained_cfg("test_resnet"), num_classes=21843)
+    monkeypatch.setattr(timm, "get_pretrained_cfg", lambda name: facts)
+    with pytest.raises(ompcli.InputError, match="no classifier"):
+        resolve_any("timm:test_resnet")
 
 
 def test_grey_arrays_on_a_colour_backbone(untrained, tiny):

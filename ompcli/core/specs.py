@@ -34,6 +34,12 @@ class Preprocessing(Spec):
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     resizes: bool = False
     """Whether arrays of another size are resized, as photos always are, and not refused."""
+    resize_first: bool = False
+    """Whether a photo is resized and then cropped at whole pixels, as timm and torchvision do."""
+    pixel_max: Annotated[float, Field(gt=0)] | None = None
+    """The value of white in data that does not fill its type."""
+    rounds_to_8_bits: bool = False
+    """As formats 1 and 2 were trained: a type's largest value is white, and 8 bits are kept."""
 
     @model_validator(mode="after")
     def _one_value_per_channel(self) -> Self:
@@ -45,6 +51,31 @@ class Preprocessing(Spec):
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.height, self.width
+
+    @property
+    def border(self) -> tuple[float, ...]:
+        """The colour that pads a photo: the mean, with three values at least."""
+        return self.mean if len(self.mean) >= 3 else (self.mean or (0.0,))[:1] * 3
+
+    def before_the_network(self) -> dict[str, object]:
+        """Return the fields that decide a network's input. It normalises that by itself."""
+        # The mean is also the colour of a border.
+        return self.model_dump(exclude=set() if self.crop_mode == "border" else {"mean", "std"})
+
+    def with_pixel_max(self, pixel_max: float | None) -> Self:
+        """Return it with the value of white that the user gave, if they gave one."""
+        if pixel_max is None:
+            return self
+        return self.model_copy(update={"pixel_max": pixel_max, "rounds_to_8_bits": False})
+
+
+class TrainingFiles(Spec):
+    """The image files that a model was trained on, by their content and never by name."""
+
+    digests: Annotated[str, Field(pattern=r"^([A-Za-z0-9+/]{8})*$")] = ""
+    """The first six bytes of each file's SHA-256: sorted, joined and in base64."""
+    complete: bool = True
+    """False: there may be others, of which there is no record."""
 
 
 class ModelConfig(Spec):
@@ -61,6 +92,19 @@ class ModelConfig(Spec):
     """The named data set it was trained on. None for a user's own, whose path stays in the run."""
     training: dict[str, JsonValue] = {}
     """How it was made. Loading a model never depends on it."""
+    training_files: TrainingFiles = TrainingFiles()
+
+    def with_format_2_defaults(self) -> Self:
+        """Return it with what formats 1 and 2 left unsaid of a model of the user's own data."""
+        if self.data:
+            return self
+        inputs = self.preprocessing.model_copy(update={"rounds_to_8_bits": True})
+        options = self.training.get("options")
+        # The weights of --init may have seen files, even where this run read arrays.
+        arrays = isinstance(options, dict) and str(options.get("data")).endswith(".npz")
+        complete = arrays and isinstance(options, dict) and not options.get("init")
+        files = TrainingFiles(complete=complete)
+        return self.model_copy(update={"preprocessing": inputs, "training_files": files})
 
 
 class AttackSpec(Spec):

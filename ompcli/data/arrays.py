@@ -1,12 +1,13 @@
 """Images and labels from arrays, as people hold them."""
 
+import io
 import math
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import torch
@@ -14,66 +15,110 @@ from numpy.lib import format as npy
 from torch import Tensor
 
 from ompcli.core.errors import InputError, first_line
+from ompcli.data.depth import find_white, range_error, scaled
 from ompcli.data.spool import CHUNK
 
-_ROUNDING = 1e-4
+_MOST_CLASSES = 100_000
+_MOST_IMAGES = 2**24
+_MOST_AT_ONCE = 2**28
+"""Bytes, of one image or of labels that cannot be read in pieces."""
+_LONGEST_HEADER = 2**14
+
+
+@dataclass(frozen=True)
+class _Header:
+    shape: tuple[int, ...]
+    by_column: bool
+    dtype: np.dtype
+    start: int
+    """Where the values begin."""
 
 
 class Npz:
-    """One part of an .npz file. Its images are read a chunk at a time."""
+    """One part of an .npz file. Headers are checked first, and arrays read a chunk at a time."""
 
     def __init__(self, path: Path, part: str) -> None:
         if not zipfile.is_zipfile(path):
             raise InputError(f"{path} is not a whole .npz file: write one with numpy.savez")
         self._path, self._key = path, f"x_{part}"
         self._name = f"{self._key} in {path}"
-        with self._reading(), np.load(path) as file:
-            if not {self._key, f"y_{part}"} <= set(file.files):
-                held = ", ".join(file.files) or "nothing"
-                raise InputError(f"{path} needs the arrays x_{part} and y_{part}, and holds {held}")
-            keys = {"y_train", "y_test"} & set(file.files)
-            labels = {key: to_labels(file[key], f"{key} in {path}") for key in keys}
-        with self._images() as (_, shape, _, _):
-            count, *self.shape = _channels_first(np.broadcast_to(0, shape), self._name).shape
-        self.labels = labels[f"y_{part}"]
-        if count != len(self.labels):
+        with self._archive() as archive:
+            self._keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        if not {self._key, f"y_{part}"} <= set(self._keys):
+            held = ", ".join(self._keys) or "nothing"
+            raise InputError(f"{path} needs the arrays x_{part} and y_{part}, and holds {held}")
+        header = self._header(self._key)
+        _check_kind(header.dtype, self._name)
+        self.dtype = header.dtype
+        with self._reading():
+            _, *self.shape = _channels_first(np.broadcast_to(0, header.shape), self._name).shape
+        if math.prod(self.shape) * header.dtype.itemsize > _MOST_AT_ONCE:
+            raise InputError(f"{self._name} has images of over 256 MB each: shrink them")
+        parts = [each for each in ("train", "test") if f"y_{each}" in self._keys]
+        for each in parts:
+            self._check_labels(each)
+        labels = {each: self._labels(f"y_{each}") for each in parts}
+        self.labels = labels[part]
+        self.numbers: list[int] = torch.cat(list(labels.values())).unique().tolist()
+        """The labels that occur in the whole file, in order."""
+
+    def white(self, pixel_max: float | None) -> float:
+        return find_white(self._arrays(self._key), self._name, pixel_max)
+
+    def chunks(self, white: float) -> Iterator[Tensor]:
+        for array in self._arrays(self._key):
+            if (pixels := scaled(_channels_first(array, self._name), white)) is None:
+                # The message has the whole file's range, and not one chunk's.
+                ends = np.array([[a.min(), a.max()] for a in self._arrays(self._key)])
+                raise range_error(self._name, array.dtype, ends.min(), ends.max(), white)
+            yield pixels
+
+    def _check_labels(self, part: str) -> None:
+        header, name = self._header(f"y_{part}"), f"y_{part} in {self._path}"
+        shape = header.shape
+        if header.dtype.kind not in "uifb" or len(shape) not in (1, 2):
+            raise _bad_labels(name)
+        images = self._header(f"x_{part}").shape[:1] if f"x_{part}" in self._keys else ()
+        if images and images[0] != shape[0]:
             raise InputError(
-                f"{path} has {count} {part} images and {len(self.labels)} labels: "
+                f"{self._path} has {images[0]} {part} images and {shape[0]} labels: "
                 "give one per image"
             )
-        self.classes = max(int(values.max()) for values in labels.values() if len(values)) + 1
-        """The number of classes in the whole file."""
+        whole = header.by_column and math.prod(shape) * header.dtype.itemsize > _MOST_AT_ONCE
+        if shape[0] > _MOST_IMAGES or math.prod(shape[1:]) > _MOST_CLASSES or whole:
+            raise InputError(
+                f"{name} has shape {shape}, which is too large: give a class number for each of "
+                f"at most {_MOST_IMAGES:,} images"
+            )
 
-    def chunks(self) -> Iterator[Tensor]:
-        for array in self._arrays():
-            try:
-                yield to_pixels(array, self._name)
-            except InputError:
-                # Again, so that the message has the whole file's range and not one chunk's.
-                to_pixels(np.array([[[a.min(), a.max()] for a in self._arrays()]]), self._name)
-                raise
+    def _labels(self, key: str) -> Tensor:
+        chunks = [to_labels(array, f"{key} in {self._path}") for array in self._arrays(key)]
+        return torch.cat(chunks) if chunks else torch.zeros(0, dtype=torch.int64)
 
-    def _arrays(self) -> Iterator[np.ndarray]:
-        with self._images() as (stream, shape, by_column, dtype):
-            values = math.prod(shape[1:])
-            # An array stored column by column has no image in one piece.
-            step = shape[0] if by_column else max(1, CHUNK // values)
-            for start in range(0, shape[0], step):
-                count = min(step, shape[0] - start)
+    def _header(self, key: str) -> _Header:
+        with self._archive() as archive, archive.open(f"{key}.npy") as stream:
+            start = io.BytesIO(stream.read(_LONGEST_HEADER))
+            short = npy.read_magic(start) == (1, 0)
+            fields = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(start)
+            return _Header(*fields, start.tell())
+
+    def _arrays(self, key: str) -> Iterator[np.ndarray]:
+        header = self._header(key)
+        (total, *shape), dtype = header.shape, header.dtype
+        values = math.prod(shape)
+        # An array stored column by column has no row in one piece.
+        step = max(1, total if header.by_column else CHUNK // max(1, values))
+        with self._archive() as archive, archive.open(f"{key}.npy") as stream:
+            stream.read(header.start)
+            for start in range(0, total, step):
+                count = min(step, total - start)
                 flat = np.frombuffer(bytearray(stream.read(count * values * dtype.itemsize)), dtype)
-                yield flat.reshape(count, *shape[1:], order="F" if by_column else "C")
+                yield flat.reshape(count, *shape, order="F" if header.by_column else "C")
 
     @contextmanager
-    def _images(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:
-        with (
-            self._reading(),
-            zipfile.ZipFile(self._path) as archive,
-            archive.open(f"{self._key}.npy") as stream,
-        ):
-            short = npy.read_magic(stream) == (1, 0)
-            header = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(stream)
-            _check_kind(header[2], self._name)
-            yield stream, *header
+    def _archive(self) -> Iterator[zipfile.ZipFile]:
+        with self._reading(), zipfile.ZipFile(self._path) as archive:
+            yield archive
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -86,19 +131,13 @@ class Npz:
             raise InputError(f"cannot read {self._path} ({reason}): save it again") from None
 
 
-def to_pixels(array: np.ndarray, name: str) -> Tensor:
+def to_pixels(array: np.ndarray, name: str, pixel_max: float | None = None) -> Tensor:
     """Return [N, C, H, W] pixels from channels first, last or absent."""
     _check_kind(array.dtype, name)
     array = _channels_first(array, name)
-    low, high = array.min(), array.max()
-    if array.dtype.kind == "f" and low >= -_ROUNDING and high <= 1 + _ROUNDING:
-        return torch.from_numpy(np.ascontiguousarray(array, np.float32)).clamp(0, 1)
-    if array.dtype.kind != "f" and low >= 0 and high <= 255:
-        return torch.from_numpy(np.ascontiguousarray(array, np.uint8))
-    raise InputError(
-        f"{name} holds {array.dtype} from {low:g} to {high:g}: give uint8, or floats in 0 to 1 "
-        "before any normalisation, since radii are in those units"
-    )
+    pixels = scaled(array, find_white([array], name, pixel_max))
+    assert pixels is not None
+    return pixels
 
 
 def to_labels(array: np.ndarray, name: str) -> Tensor:
@@ -108,9 +147,13 @@ def to_labels(array: np.ndarray, name: str) -> Tensor:
             array = array[:, 0]
         elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all():
             array = array.argmax(1)
-        if array.ndim == 1 and ((array >= 0) & (array < 100_000) & (array % 1 == 0)).all():
+        if array.ndim == 1 and ((array >= 0) & (array < _MOST_CLASSES) & (array % 1 == 0)).all():
             return torch.from_numpy(array.astype(np.int64))
-    raise InputError(f"{name} must hold whole class numbers from 0, or one-hot rows")
+    raise _bad_labels(name)
+
+
+def _bad_labels(name: str) -> InputError:
+    return InputError(f"{name} must hold whole class numbers from 0, or one-hot rows")
 
 
 def _check_kind(dtype: np.dtype, name: str) -> None:

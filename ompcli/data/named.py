@@ -57,21 +57,30 @@ def read_named(name: str, part: str) -> tuple[Tensor, Tensor, tuple[str, ...]]:
     """Return the pixels, labels and class names, after a download if need be."""
     entry = NAMED[name]
     if entry.loader is None:
-        return _read_copy(Path(__file__).with_name(entry.files), part, entry.classes)
-    root = Path(os.environ.get("OMPCLI_DATA") or cache_folder()).expanduser()
+        return _read_copy(named_files(name)[0], part, entry.classes)
     # Importing torchvision and checking its hashes takes seconds, so a decoded copy is kept.
     with suppress(InputError):
-        return _read_copy(_copy(name, part, root), part, entry.classes)
-    pixels, labels, classes = _decode(name, entry, part, root)
+        return _read_copy(_copy(name, part), part, entry.classes)
+    pixels, labels, classes = _decode(name, entry, part, _root())
     arrays: dict[str, Any] = {f"x_{part}": pixels, f"y_{part}": labels, "classes": classes}
-    with suppress(OSError, OmpError), replacing(_copy(name, part, root)) as scratch:
+    with suppress(OSError, OmpError), replacing(_copy(name, part)) as scratch:
         np.savez(scratch, **arrays)
     return pixels, labels, classes
 
 
-def _copy(name: str, part: str, root: Path) -> Path:
+def named_files(name: str) -> list[Path]:
+    """Return the set's files that are on this machine."""
+    root = _root() if NAMED[name].loader else Path(__file__).parent
+    return sorted(root.resolve().glob(NAMED[name].files))
+
+
+def _root() -> Path:
+    return Path(os.environ.get("OMPCLI_DATA") or cache_folder()).expanduser()
+
+
+def _copy(name: str, part: str) -> Path:
     """Return the place of a decoded copy of the files as they now are."""
-    files = sorted(root.resolve().glob(NAMED[name].files))
+    files = named_files(name)
     state = repr([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
     digest = hashlib.sha256(state.encode()).hexdigest()[:16]
     return cache_folder() / "decoded" / f"{name}-{part}-{digest}.npz"
@@ -83,7 +92,7 @@ def _read_copy(
     file = Npz(path, part)
     with np.load(path) as arrays:
         return (
-            torch.cat(list(file.chunks())),
+            torch.cat(list(file.chunks(255))),
             file.labels,
             classes or tuple(arrays["classes"].tolist()),
         )

@@ -2,8 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -26,6 +27,10 @@ class Split:
     """Each image's place in the whole split."""
     left_out: Mapping[str, int] = field(default_factory=dict)
     """The images that were passed over, by a reason that completes "Left out 12 images that"."""
+    files: Sequence[Path] = ()
+    """The whole split's files, if it has any. `index` counts in these."""
+    white: float = 255
+    """The stored value that was read as white."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -43,6 +48,10 @@ class Split:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.pixels.shape[1:])
+
+    def taken_files(self) -> list[Path]:
+        """Return the files of these images, if they came from files."""
+        return [self.files[row] for row in self.index.tolist()] if self.files else []
 
     def digest(self) -> str:
         """Return a hash of the images, their labels and their places."""

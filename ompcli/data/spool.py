@@ -19,9 +19,12 @@ CHUNK = 2**22
 
 
 def scratch_file() -> IO[bytes]:
-    # In the cache, since /tmp is often memory itself.
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    return tempfile.TemporaryFile(dir=cache_folder())
+    """Return a nameless file: in the cache if that can be written, as /tmp is often memory."""
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(dir=cache_folder())
+    except OSError:
+        return tempfile.TemporaryFile()
 
 
 class _Store:

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from ompcli.archs.layers import Normalise
 from ompcli.archs.libraries import find_foreign
-from ompcli.core.errors import InputError, OmpError, first_line
+from ompcli.core.errors import InputError, OmpError, first_line, needing
 from ompcli.core.specs import ModelConfig, Preprocessing
-from ompcli.data import is_folder, natural_shape
+from ompcli.data import has_one_size, is_folder, natural_shape
 from ompcli.data.classes import imagenet_classes, numbered_classes
-from ompcli.data.folders import has_one_size
 from ompcli.store.model import ForeignModel
 
 _SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?")
@@ -27,14 +26,34 @@ def is_script(reference: str | Path) -> bool:
 def load_library_model(reference: str, image_size: int | None) -> ForeignModel:
     """Return a pretrained network with its own normalisation, so that radii stay in pixels."""
     foreign = find_foreign(reference)
-    inputs = foreign.preprocessing
+    trained = _timm_classes(reference) if reference.startswith("timm:") else None
+    if trained == 0:  # Before a download that would be in vain.
+        raise _no_classifier(reference)
+    inputs = foreign.preprocessing.model_copy(update={"resize_first": True})
     if image_size:
         inputs = inputs.model_copy(update={"height": image_size, "width": image_size})
     module = nn.Sequential(Normalise(inputs.mean, inputs.std), foreign.build(pretrained=True))
     count = count_classes(module.eval(), torch.zeros(1, *inputs.shape))
+    if trained not in (None, count):  # timm then gives the network a fresh head.
+        raise _no_classifier(reference)
     classes = imagenet_classes() if count == 1000 else numbered_classes(count)
     config = ModelConfig(arch=reference, classes=classes, preprocessing=inputs)
     return ForeignModel(name=reference, config=config, module=module)
+
+
+def _timm_classes(reference: str) -> int:
+    """Return the number of classes that the head in a timm checkpoint was trained for."""
+    facts = needing("timm", "timm").get_pretrained_cfg(reference.removeprefix("timm:"))
+    # The image tower of CLIP or PE ends in an embedding, whose width timm gives as its classes.
+    is_tower = re.search("clip|_pe_", f"{reference}.{facts.tag}") and facts.num_classes % 128 == 0
+    return 0 if is_tower else facts.num_classes - (facts.label_offset or 0)
+
+
+def _no_classifier(reference: str) -> InputError:
+    return InputError(
+        f"{reference} has weights with no classifier, so it gives features and not classes: "
+        f"choose fine-tuned weights, or train one with ompcli train --arch {reference}"
+    )
 
 
 def load_script_model(
@@ -46,7 +65,7 @@ def load_script_model(
     if not (isinstance(shape, tuple | list) and len(shape) == 3):
         if data is None:
             raise InputError(f"{reference} does not say what images it takes: give --data")
-        if is_folder(data) and not image_size and not has_one_size(Path(data).expanduser(), part):
+        if is_folder(data) and not image_size and not has_one_size(data, part):
             raise InputError(f"{data} has images of several sizes: give --image-size")
         shape = natural_shape(data, part)
     inputs = Preprocessing(
@@ -60,7 +79,8 @@ def load_script_model(
     if len(classes) != count:
         raise InputError(f"{reference} names {len(classes)} classes and gives {count} scores")
     config = ModelConfig(arch=type(module).__name__, classes=classes, preprocessing=inputs)
-    return ForeignModel(name=reference, config=config, module=module)
+    script = Path(reference.rpartition(":")[0]).expanduser()
+    return ForeignModel(name=reference, config=config, module=module, script=script)
 
 
 def count_classes(module: nn.Module, images: Tensor) -> int:

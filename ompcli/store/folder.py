@@ -60,9 +60,10 @@ def read_config(folder: Path, name: object) -> ModelConfig:
         raise InputError(f"{name} is not an ompcli model: its {CONFIG} has no format_version")
     check_version(version, name)
     try:
-        return ModelConfig.model_validate(fields)
+        config = ModelConfig.model_validate(fields)
     except ValidationError as error:
         raise _bad_config(error, name) from None
+    return config.with_format_2_defaults() if version <= 2 else config
 
 
 def check_version(version: int, name: object) -> None:

@@ -26,12 +26,26 @@ def graph_metadata(
         "classes": config.classes,
         "data": config.data,
         "path": path,
-        "preprocessing": config.preprocessing.model_dump(exclude={"mean", "std"}),
+        "preprocessing": config.preprocessing.before_the_network(),
+        "training_files": model.training_files().model_dump(),
         "figures": figures,
     }
     if isinstance(model, TorchModel):
         facts["source"] = {"name": model.stem, "sha256": model.weights_hash()}
     return {_PREFIX + name: json.dumps(fact) for name, fact in facts.items()}
+
+
+def is_export(file: Path) -> bool:
+    """Whether ompcli wrote this graph. One that a tool made from it has that tool as producer."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = onnx.load(file, load_external_data=False)
+    except DecodeError:
+        return False
+    keys = {entry.key for entry in model.metadata_props}
+    return model.producer_name == "pytorch" and f"{_PREFIX}figures" in keys
 
 
 def read_graph(file: Path) -> OnnxModel:
@@ -63,8 +77,11 @@ def read_graph(file: Path) -> OnnxModel:
             classes=facts.get("classes") or numbered_classes(min(classes, 100_001)),
             preprocessing=Preprocessing.model_validate(facts.get("preprocessing", {}) | shape),
             data=facts.get("data") if facts.get("data") in NAMED else None,
+            training_files=facts.get("training_files", {}),
         )
         source = facts.get("source", {})
+        if source and "training_files" not in facts:
+            config = config.with_format_2_defaults()
         name, digest = source.get("name", ""), source.get("sha256", "")
         known = re.fullmatch(r"[0-9a-f]{64}", digest) and Path(name).name == name
     except (ValueError, IndexError, TypeError, AttributeError):

@@ -1,21 +1,27 @@
 """A model in memory."""
 
 import hashlib
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from torch import nn
 
 from ompcli.archs.layers import Noise, Stochastic
+from ompcli.archs.libraries import is_foreign
 from ompcli.archs.network import Network
 from ompcli.core.errors import DataUnavailableError, InputError
-from ompcli.core.specs import ModelConfig
-from ompcli.data import load_split
-from ompcli.data.classes import numbered_classes
+from ompcli.core.specs import ModelConfig, TrainingFiles
+from ompcli.data import check_pixel_max, data_paths, load_split
+from ompcli.data.classes import class_numbers, class_order
 from ompcli.data.split import Split
 from ompcli.defences import defence_of
+from ompcli.store.runs import RECORD, RESULT
+from ompcli.store.training_files import find_training_files
+from ompcli.store.zoo import CARD, CONFIG, WEIGHTS
 
 AUTHORS = "the OMP authors"
 """The origin of weights that state no licence, and of any that began as those."""
@@ -64,12 +70,58 @@ class Model:
         reason = f", {self.chosen_as}" if self.chosen_as else ""
         return f"{self.name} ({', '.join(parts)}){reason}"
 
-    def load_data(self, data: str | Path | None, part: str, limit: int | None, seed: int) -> Split:
-        """Return images that fit this model: its own, unless `data` names others."""
-        source = data or self.config.data or self.own_data
+    @property
+    def default_data(self) -> str | Path | None:
+        return self.config.data or self.own_data
+
+    def files(self) -> list[Path]:
+        """Return the files that it was read from."""
+        return []
+
+    def inputs(self, data: str | Path | None) -> list[Path]:
+        """Return what no output may replace: its files, its own data and `data`."""
+        sets = [each for each in (data, self.default_data) if each]
+        return self.files() + [path for each in sets for path in data_paths(each)]
+
+    def training_files(self) -> TrainingFiles:
+        return self.config.training_files
+
+    def load_data(
+        self,
+        data: str | Path | None,
+        part: str,
+        limit: int | None,
+        seed: int,
+        pixel_max: float | None = None,
+        *,
+        classes: tuple[str, ...] | None = None,
+        trained_on: Iterable[TrainingFiles] | None = None,
+    ) -> Split:
+        """Return images that fit this model: its own, unless `data` names others.
+
+        `classes` are other names for its own, and `trained_on` is as for `load_split`.
+        """
+        source = data or self.default_data
         if source is None:
             raise DataUnavailableError(f"{self.name} does not say where its data is: give --data")
-        return load_split(source, part, limit=limit, seed=seed, model=self.config)
+        check_pixel_max(source, pixel_max)
+        inputs = self.config.preprocessing.with_pixel_max(pixel_max)
+        config = self.config.model_copy(update={"classes": classes or self.config.classes})
+        # The records are found only if the data needs them, and then once for both loads.
+        first, second = itertools.tee(trained_on or (each.training_files() for each in [self]))
+        load = partial(load_split, source, part, limit=limit, seed=seed, model=config)
+        split = load(inputs=inputs, trained_on=first)
+        if inputs.rounds_to_8_bits and self._is_too_dark(split):
+            inputs = inputs.model_copy(update={"rounds_to_8_bits": False})
+            split = load(inputs=inputs, trained_on=second)
+        return split
+
+    def _is_too_dark(self, split: Split) -> bool:
+        """Whether the brightest pixel is below the mean that was measured on its training data."""
+        config, options = self.config, self.config.training.get("options")
+        inherited = not isinstance(options, dict) or options.get("init") or is_foreign(config.arch)
+        mean = () if inherited else config.preprocessing.mean
+        return bool(mean and split[:: 1 + len(split) // 64].images().max() < min(mean))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +143,16 @@ class TorchModel(Model):
     def is_authors(self) -> bool:
         return self.config.training.get("origin") == AUTHORS
 
+    def files(self) -> list[Path]:
+        if self.folder is None:
+            return [Path(self.name)]
+        return [self.folder / name for name in (CONFIG, WEIGHTS, CARD, RECORD, RESULT)]
+
+    def training_files(self) -> TrainingFiles:
+        if self.folder is None:
+            return self.config.training_files
+        return find_training_files(self.config, self.folder)
+
     def weights_hash(self) -> str:
         """Return the SHA-256 of the tensors' bytes, in the order of their names."""
         digest = hashlib.sha256()
@@ -102,7 +164,10 @@ class TorchModel(Model):
         # The code of a defence from another package may change unseen.
         if not type(defence_of(self.config)).__module__.startswith("ompcli."):
             return None
-        return self.config.model_dump_json(exclude={"training"}) + self.weights_hash()
+        return (
+            self.config.model_dump_json(exclude={"training", "training_files"})
+            + self.weights_hash()
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +175,10 @@ class ForeignModel(Model):
     """Someone else's network."""
 
     module: nn.Module
+    script: Path | None = None
+
+    def files(self) -> list[Path]:
+        return [self.script] if self.script else []
 
     def describe(self) -> str:
         shape = "x".join(map(str, self.config.preprocessing.shape))
@@ -124,24 +193,31 @@ class OnnxModel(Model):
     """`TorchModel.weights_hash` of the model that one of our exports came from."""
     source_path: int | str
 
+    def files(self) -> list[Path]:
+        return [self.file]
+
     def describe(self) -> str:
         return f"{self.name} (ONNX)"
 
 
-def check_alike(models: Sequence[Model]) -> None:
-    """Refuse models that cannot be scored on the same images and labels."""
-    numbers = numbered_classes(len(models[0].config.classes))
+def naming_model(models: Sequence[Model]) -> Model:
+    """Return the first model whose classes have names and not numbers, or else the first."""
+    return next((model for model in models if not class_numbers(model.config.classes)), models[0])
+
+
+def check_alike(models: Sequence[Model], *, resized: bool = False) -> None:
+    """Refuse models that cannot be scored on the same images. `resized`: each gets its own size."""
     # Numbered classes go with any names, so the others are held to a model that has names.
-    first = next((model for model in models if model.config.classes != numbers), models[0])
+    first = naming_model(models)
     for model in models:
         ours, theirs = first.config, model.config
-        if ours.preprocessing.shape != theirs.preprocessing.shape:
+        if ours.preprocessing.shape != theirs.preprocessing.shape and not resized:
             mine, other = ("x".join(map(str, c.preprocessing.shape)) for c in (ours, theirs))
             fault = f"{first.name} takes {mine} images and {model.name} takes {other}"
         elif len(ours.classes) != len(theirs.classes):
             mine, other = (str(len(c.classes)) for c in (ours, theirs))
             fault = f"{first.name} has {mine} classes and {model.name} has {other}"
-        elif theirs.classes not in (ours.classes, numbers):
+        elif class_order(theirs.classes, ours.classes) is None:
             pairs = zip(ours.classes, theirs.classes, strict=True)
             mine, other = next(pair for pair in pairs if pair[0] != pair[1])
             fault = f"{first.name} has the class '{mine}' where {model.name} has '{other}'"

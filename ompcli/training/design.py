@@ -10,6 +10,7 @@ from ompcli.core.errors import InputError
 from ompcli.core.options import TrainOptions
 from ompcli.core.specs import SMALLEST_IMAGE, ModelConfig, Preprocessing
 from ompcli.data import is_folder, is_named, natural_shape
+from ompcli.data.holdout import record_files
 from ompcli.data.split import Split
 from ompcli.defences import find_baseline
 from ompcli.defences.base import Defence
@@ -22,10 +23,12 @@ _LARGEST_UNASKED = 64
 """The side that a folder's photos get, at most, for a network that starts from nothing."""
 
 
-def input_design(options: TrainOptions, init: TorchModel | None) -> Preprocessing:
+def input_design(
+    options: TrainOptions, init: TorchModel | None, format_2: bool = False
+) -> Preprocessing:
     """Return the images that the run trains on, and the normalisation of any inherited weights."""
     data, side = options["data"] or "", options["image_size"]
-    channels, height, width = natural_shape(data, "train")
+    channels, height, width = natural_shape(data, "train", format_2=format_2)
     source = None
     if is_foreign(options["arch"]):
         source = init.config.preprocessing if init else find_foreign(options["arch"]).preprocessing
@@ -51,6 +54,8 @@ def input_design(options: TrainOptions, init: TorchModel | None) -> Preprocessin
         height=side or height,
         width=side or width,
         resizes=bool(side) and not is_folder(data),
+        pixel_max=options["pixel_max"] or (source.pixel_max if source else None),
+        rounds_to_8_bits=format_2 and not is_named(data),
         **source.model_dump(include={"mean", "std", "interpolation"}) if source else {},
     )
 
@@ -67,6 +72,8 @@ def design(
     # Only the OMP authors left their input as it was.
     if not (inputs.mean or init) and (options["wca"] or not recipe.as_published):
         inputs = _normalised(inputs, train)
+    if train.white > 255:
+        inputs = inputs.with_pixel_max(train.white)
     return ModelConfig(
         arch=options["arch"],
         activation=recipe.activation,
@@ -74,6 +81,7 @@ def design(
         preprocessing=inputs,
         defences=_defences(options, recipe, train),
         data=train.name if is_named(options["data"] or "") else None,
+        training_files=record_files(train.taken_files(), init.training_files() if init else None),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from ompcli.core.errors import InputError
 from ompcli.core.options import TrainOptions, command_line, complete, flag, given
 from ompcli.core.radius import parse_radius
 from ompcli.core.specs import ModelConfig
-from ompcli.data import is_named, load_split
+from ompcli.data import check_pixel_max, is_named, load_split
 from ompcli.data.named import NAMED
 from ompcli.data.split import Split
 from ompcli.defences import find_baseline
@@ -80,14 +81,18 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
     A resumed run passes the `values` that it began with, in case a default has changed since.
     """
     _check_together(chosen)
+    # Such a run reads its data as it began to. Every later one has settled --pixel-max.
+    format_2 = values is not None and "pixel_max" not in values
     values = settled(chosen) | (values or {})
     options = complete(TrainOptions, values)
     recipe, data, seed = _recipe(options), values["data"], options["seed"]
     init = resolve(options["init"]) if options["init"] else None
     if init and init.config.arch != options["arch"]:
         raise InputError(f"--init {init.name} is a {init.config.arch}: drop --arch, or match it")
-    inputs = input_design(options, init)
-    train = load_split(data, "train", limit=options["limit"], seed=seed, inputs=inputs)
+    check_pixel_max(data, options["pixel_max"])
+    inputs = input_design(options, init, format_2)
+    load = partial(load_split, data, limit=options["limit"], seed=seed, format_2=format_2)
+    train = load("train", inputs=inputs)
     names: dict[str, Any] = {"data": train.name}  # A model is shared, so it holds no path.
     if init:
         names["init"] = init.stem
@@ -102,7 +107,7 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
         own_data=None if is_named(data) else Path(data),
         data_digest=train.digest(),
     )
-    test = load_split(data, "test", limit=options["limit"], seed=seed, model=config)
+    test = load("test", model=config)
     return Plan(options, recipe, config, record, train, test, init)
 
 
