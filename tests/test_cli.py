@@ -11,7 +11,7 @@ import torch
 import typer
 
 import ompcli
-from helpers import OMP, WCA
+from helpers import OMP, WCA, save_model
 from ompcli.cli import app
 
 
@@ -62,6 +62,11 @@ from ompcli.cli import app
         (f"transfer {WCA}", "name a target"),
         (f"compare {OMP} --format tex", "did you mean latex?"),
         (f"study bound {OMP}", "has no noise"),
+        ("attack --audit 8/255 --audit 0.5 --norm linf --norm=l2", "--norm takes one value"),
+        ("train --epochs 1 --data sample --epochs 2", "was given 1 and 2"),
+        ("export --pgd 1/255 --pgd 2/255", "--pgd takes one value"),
+        ("study noise --out a.png --out b.png", "--out takes one value"),
+        ("zoo import x.pth --name a --name b", "--name takes one value"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(cli, line, message):
@@ -180,3 +185,40 @@ def test_a_command_and_its_function_have_the_same_options(name):
     keywords = {*inspect.signature(function).parameters, *get_type_hints(options)}
     flags = {parameter.name for parameter in typer.main.get_command(app).commands[name].params}
     assert flags - {"json", "format"} == keywords - {"options", "progress"}
+
+
+def test_radii_accumulate_and_the_same_value_may_be_repeated(cli):
+    line = f"attack {WCA} --fgsm 0 --limit 2 --fgsm 0.1 --limit 2 --json --json"
+    assert [row["eps"] for row in cli(line).json["results"]] == [0, 0.1]
+
+
+def test_control_characters_never_reach_the_terminal(cli, tiny):
+    name = "a\x1b]0;b\x07\x7f\x9b\u202e\rc"
+    save_model(Path(name), classes=(name, "b", "c"))
+    Path("data/test/x", name).mkdir(parents=True)
+    Path("data/test/x", name, "0.png").touch()
+    lines = [f"compare --format {form}" for form in ("table", "markdown", "latex", "csv")]
+    lines += ["attack --json", "attack --report page.html --plot plot.svg"]
+    said = [cli(f"{line} --fgsm 0 --data", tiny, name) for line in lines]
+    assert [finished.status for finished in said] == [0] * 6
+    assert said[4].json["results"][0]["model"] == name
+    said += [
+        cli("attack --data data", name),
+        cli("attack", f"no{name}"),
+        cli("attack", f"--{name}"),
+    ]
+    texts = [each.out + each.err for each in said] + [Path("page.html").read_text("utf-8")]
+    for text in texts:
+        assert "x1b" in text
+        assert not set(text) & set("\x1b\x07\x7f\x9b\u202e\r")
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
+def test_telemetry_is_off_before_onnxruntime_is_imported(given, expected):
+    code = (
+        "import os, sys, ompcli\n"
+        "print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
+    )
+    environment = {k: v for k, v in os.environ.items() if k != "ORT_DISABLE_TELEMETRY"} | given
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert printed.split() == [expected, "False"]

@@ -1,17 +1,23 @@
 import csv
 import io
 import shlex
+from functools import partial
 from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 import ompcli
-from helpers import OMP, WCA, save_model, write_npz
-from ompcli.evaluation.paired import differences
+from helpers import OMP, WCA, config, save_model, warmed, write_npz, write_photos
+from ompcli.data import load_split
+from ompcli.data.split import Split
+from ompcli.evaluation.paired import differences, tango_interval
+from ompcli.store.folder import save_folder
 from ompcli.store.model import TorchModel
+from ompcli.store.resolve import resolve
 
 QUICK = {"fgsm": "8/255", "limit": 20, "path": 0}
 
@@ -147,3 +153,85 @@ def test_a_report_stands_alone_and_reproduces_itself(line, cli):
     command = next(text for text in page.texts if text.startswith("ompcli "))
     again = cli("", *shlex.split(command)[1:], "--json").json["results"]
     assert [row["robust_accuracy"] for row in again] == [row["robust_accuracy"] for row in rows]
+
+
+def test_tangos_interval_has_its_published_value():
+    # The worked example of Fagerland, Lydersen and Laake (2014).
+    assert tango_interval(1, 7, 21, corrected=False) == pytest.approx((-0.517, -0.026), abs=5e-4)
+
+
+@pytest.mark.parametrize("count", [1, 20, 45])
+def test_the_paired_interval_never_says_more_than_the_exact_test(count):
+    for wins in range(count + 1):
+        for losses in range(min(wins, count - wins) + 1):
+            low, high = tango_interval(wins, losses, count)
+            assert -1 <= low <= (wins - losses) / count <= high <= 1
+            assert high - low > 1 / count
+            if 2 * stats.binom.cdf(losses, wins + losses, 0.5) > 0.05:
+                assert low < 0 < high
+
+
+@pytest.mark.parametrize("shares", [(0.02, 0.0), (0.1, 0.1), (0.3, 0.05), (0.6, 0.3)])
+def test_the_paired_interval_covers_the_truth(shares):
+    covered = 0
+    for wins in range(21):
+        for losses in range(21 - wins):
+            low, high = tango_interval(wins, losses, 20)
+            counts, chances = (wins, losses, 20 - wins - losses), (*shares, 1 - sum(shares))
+            covered += (low <= shares[0] - shares[1] <= high) * stats.multinomial.pmf(
+                counts, 20, chances
+            )
+    assert 0.95 <= covered <= 1 + 1e-9
+
+
+def test_an_interval_agrees_with_the_corrected_p_value():
+    first = np.zeros((1, 20))
+    others = [(np.arange(20) < wins)[None].astype(float) for wins in (6, 0, 15, 6)]
+    found = differences(first, others)
+    assert [gap.significant for gap in found] == [False, False, True, False]
+    assert [gap.interval[0] > 0 for gap in found] == [False, False, True, False]
+    assert found[1].interval[0] == pytest.approx(-found[1].interval[1])
+    assert found[1].interval[1] > 0.1
+
+
+def test_each_model_gets_its_own_preprocessing_in_any_order():
+    write_photos("photos", count=5, parts=["test"])
+    names = {"whole": ("blue", "red"), "cropped": ("red", "blue"), "numbered": ("0", "1")}
+    for name, classes in names.items():
+        side = 32 if name == "numbered" else 28
+        model = config(shape=(3, side, side), classes=classes)
+        inputs = model.preprocessing.model_copy(update={"crop": 0.5 if name == "cropped" else 1.0})
+        model = model.model_copy(update={"preprocessing": inputs})
+        save_folder(Path(name), model, warmed(model), "")
+    seen = []
+
+    def figures(job, *models):
+        rows = job(*models, data="photos", fgsm=0.1).results
+        return {row.model: (row.clean_accuracy, row.robust_accuracy) for row in rows}
+
+    with pytest.MonkeyPatch.context() as patch:
+        digest = Split.digest
+        patch.setattr(Split, "digest", lambda split: seen.append(digest(split)) or digest(split))
+        together = figures(ompcli.compare, "cropped", "whole")
+    assert together == figures(ompcli.attack, "whole") | figures(ompcli.attack, "cropped")
+    own = [load_split("photos", "test", model=resolve(name).config) for name in together]
+    assert set(seen) == {split.digest() for split in own}
+    assert not torch.equal(own[0].pixels, own[1].pixels)
+    forwards = figures(ompcli.compare, "whole", "numbered")
+    assert figures(partial(ompcli.compare, fresh=True), "numbered", "whole") == forwards
+
+
+def test_the_first_model_does_not_choose_the_data(tiny):
+    run = ompcli.train(data=tiny, epochs=1).run
+    with pytest.raises(ompcli.InputError, match="different data: give --data"):
+        ompcli.compare(OMP, run)
+
+
+def test_the_order_of_targets_changes_no_figure():
+    targets = [save_model(Path(name), **{name: {}}) for name in ("pni", "l2p")]
+
+    def figures(*models):
+        rows = ompcli.transfer(WCA, *models, fgsm=0.1, limit=20, draws=2).results
+        return {row.model: (row.clean_accuracy, row.robust_accuracy) for row in rows}
+
+    assert figures(*targets) == figures(*targets[::-1])

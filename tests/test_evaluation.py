@@ -80,3 +80,21 @@ def test_saved_images_give_the_rows_figures():
         assert np.abs(saved["x_adv"] - clean).max() == pytest.approx(row.eps, abs=1e-6)
         assert right(module, file).mean() == row.robust_accuracy
     assert result.results[0].robust_accuracy == result.results[0].clean_accuracy
+
+
+@pytest.mark.parametrize("classes", [4, 10, 1000])
+def test_even_classes_are_balanced_however_many_the_model_has(classes):
+    for each in (3, 50):
+        labels = torch.arange(4).repeat(each)
+        assert not figures(labels >= 0, labels >= 0, labels, classes)["unbalanced"]
+
+
+def test_accuracy_near_chance_is_called_a_slip(cli):
+    split = sample(50)
+    np.savez("shifted.npz", x_test=split.pixels, y_test=(split.labels + 1) % 10)
+    line = f"attack {OMP} --fgsm 0"
+    said = cli(f"{line} --data shifted.npz").out
+    assert said.count("nearly always a slip") == 1
+    assert all(said.index(word) < said.index("robust") for word in ("weights", "normal", "labels"))
+    assert "slip" in cli(f"compare {OMP} --fgsm 0 --data shifted.npz --json").err
+    assert "slip" not in cli(f"{line} --limit 5").out

@@ -71,7 +71,7 @@ def test_a_graph_that_disagrees_is_not_written(monkeypatch):
     monkeypatch.setattr("ompcli.api.export.OnnxModule.forward", lambda _, x: torch.ones(len(x), 10))
     Path("model.onnx").write_text("the earlier file")
     with pytest.raises(ompcli.OmpError, match="differs from torch"):
-        ompcli.export(OMP, out="model.onnx", limit=8)
+        ompcli.export(OMP, out="model.onnx", limit=8, overwrite=True)
     assert Path("model.onnx").read_text() == "the earlier file"
 
 

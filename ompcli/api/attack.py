@@ -6,18 +6,17 @@ from typing import Unpack
 
 from ompcli.api.gallery import gallery
 from ompcli.api.saving import ImageFiles
+from ompcli.api.session import Session
 from ompcli.attacks.protocols import plan_attacks
 from ompcli.core import distributed
-from ompcli.core.devices import pick_device, with_gradients
+from ompcli.core.devices import with_gradients
 from ompcli.core.errors import InputError
-from ompcli.core.options import AttackOptions, command_line, complete
+from ompcli.core.options import AttackOptions
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import AttackResult
 from ompcli.core.specs import AttackSpec
 from ompcli.evaluation.evaluate import evaluate
-from ompcli.evaluation.scores import summarise
 from ompcli.models.selection import Aim, Selection, parse_path, select, select_model
-from ompcli.report.outputs import Outputs
 from ompcli.store.model import OnnxModel, TorchModel
 from ompcli.store.resolve import find_source, resolve_any
 
@@ -30,6 +29,7 @@ def attack(
     save_png: str | Path | None = None,
     report: str | Path | None = None,
     plot: str | Path | None = None,
+    overwrite: bool = False,
     progress: Progress = silent,
     **options: Unpack[AttackOptions],
 ) -> AttackResult:
@@ -43,6 +43,7 @@ def attack(
         save_png: A new folder for them as PNG files. They are then scored after rounding.
         report: An .html file for a self-contained report.
         plot: A .png, .svg or .pdf file for accuracy against radius.
+        overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
         progress: Called with each `Note` and `Advance`.
         **options: The command's options, as `ompcli.core.options.AttackOptions` lists them, such as
             `audit="8/255"`, `fgsm=[0.01, 0.02]`, `path="random"`, `protocol="paper"`, `limit=1000`.
@@ -53,19 +54,18 @@ def attack(
     Raises:
         InputError: An option, the model or the data cannot be used.
     """
-    asked, options = options, complete(AttackOptions, options)
-    seed, data, part = options["seed"], options["data"], options["split"]
-    pick_device(options["device"])
-    outputs, saved = Outputs(report, plot), ImageFiles(save_adv, save_png)
-    loaded = resolve_any(model, data, part, options["image_size"])
+    session = Session("attack", options, report, plot, overwrite, progress)
+    options, saved = session.options, ImageFiles(save_adv, save_png)
+    seed, data = options["seed"], options["data"]
+    loaded = resolve_any(model, data, options["split"], options["image_size"])
     specs = plan_attacks(
         options, loaded.protocol, "audit" if isinstance(loaded, OnnxModel) else "pgd"
     )
     specs = [spec.model_copy(update={"eight_bit": save_png is not None}) for spec in specs]
     path = parse_path(options["path"], loaded)
     source = find_source(loaded) if isinstance(loaded, OnnxModel) else None
-    split = (source or loaded).load_data(data, part, options["limit"], seed)
-    saved.check(split, [data, (source or loaded).own_data])
+    guard = session.guard([loaded, source or loaded], data)
+    split = session.load(source or loaded, data, [loaded])
     name, selection, scored = loaded.name, select_model(loaded, path, split, options), None
     if isinstance(loaded, OnnxModel):
         specs = [
@@ -73,6 +73,8 @@ def attack(
             for s in specs
         ]
         name, selection, scored = _through_source(loaded, source, selection, specs)
+    paths = [path for aim in (scored.values() if scored else selection.aims) for path in aim.paths]
+    saved.check(guard, split, specs, paths)
     progress(Note(f"Model: {loaded.describe()}"))
 
     outcomes = evaluate(
@@ -85,18 +87,17 @@ def attack(
         keep_images=saved.wanted,
         progress=progress,
     )
-    rows = [outcome.row for outcome in outcomes]
-    result = AttackResult(
-        results=rows, summary=summarise(rows), images_per_rank=distributed.sizes(len(split))
+    aim = selection.aims[0]
+    shown = scored[loaded.name] if scored else aim
+    images = saved.write(outcomes, split, loaded.config.classes) if distributed.is_first() else []
+    result = session.finish(
+        AttackResult,
+        [outcome.row for outcome in outcomes],
+        split,
+        [loaded.name],
+        lambda: [gallery(loaded.name, aim.target, shown, split, specs[-1], seed)],
     )
-    if distributed.is_first():
-        aim = selection.aims[0]
-        shown = scored[loaded.name] if scored else aim
-        result.files = saved.write(outcomes, split) + outputs.write(
-            result,
-            command_line("attack", [loaded.name], asked),
-            lambda: [gallery(loaded.name, aim.target, shown, split, specs[-1], seed)],
-        )
+    result.files[:0] = images
     return result
 
 

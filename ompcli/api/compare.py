@@ -12,22 +12,24 @@ from typing import Unpack
 import numpy as np
 
 from ompcli.api.gallery import gallery
+from ompcli.api.session import Session
 from ompcli.attacks.protocols import plan_attacks
 from ompcli.core import distributed
 from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.errors import InputError
-from ompcli.core.options import AttackOptions, command_line, complete, given
+from ompcli.core.options import AttackOptions, given
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import CompareResult, Entry
 from ompcli.core.specs import AttackSpec
+from ompcli.data import is_folder
 from ompcli.data.split import Split
 from ompcli.evaluation.evaluate import Outcome, evaluate
 from ompcli.evaluation.kept import cache_key, keep, recall
 from ompcli.evaluation.paired import differences
-from ompcli.evaluation.scores import spread, summarise, wilson_interval
+from ompcli.evaluation.scores import spread, wilson_interval
 from ompcli.models.selection import parse_path, select_model
-from ompcli.report.outputs import Outputs
 from ompcli.report.page import Gallery
+from ompcli.store.external import is_script
 from ompcli.store.model import Model, OnnxModel, check_alike
 from ompcli.store.resolve import resolve_any
 
@@ -38,6 +40,7 @@ def compare(
     report: str | Path | None = None,
     plot: str | Path | None = None,
     fresh: bool = False,
+    overwrite: bool = False,
     progress: Progress = silent,
     **options: Unpack[AttackOptions],
 ) -> CompareResult:
@@ -51,6 +54,7 @@ def compare(
         report: An .html file for a self-contained report.
         plot: A .png, .svg or .pdf file for accuracy against radius.
         fresh: Compute every result again, even those that were kept.
+        overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
         progress: Called with each `Note` and `Advance`.
         **options: As for `attack`. `path` applies to the models that have paths. With
             `protocol="paper"`, every model meets the protocol of each paper that is represented.
@@ -58,22 +62,23 @@ def compare(
     Raises:
         InputError: An option, a model or the data cannot be used, or the models do not match.
     """
-    asked, options = options, complete(AttackOptions, options)
-    seed, part = options["seed"], options["split"]
-    pick_device(options["device"])
-    outputs = Outputs(report, plot)
+    session = Session("compare", options, report, plot, overwrite, progress)
+    options = session.options
     if not models:
         raise InputError("there is nothing to compare: name two or more models")
-    loaded = _load(models, options)
-    check_alike(loaded)
+    loaded, data = _load(models, options)
+    resizes = all(model.config.preprocessing.resizes for model in loaded)
+    check_alike(loaded, resized=resizes or bool(data and is_folder(data)))
     papers = sorted({model.protocol for model in loaded})
     specs = list(dict.fromkeys(spec for paper in papers for spec in plan_attacks(options, paper)))
     paths = {model.name: parse_path(options["path"], model, lenient=True) for model in loaded}
-    split = loaded[0].load_data(options["data"], part, options["limit"], seed)
+    session.guard(loaded, data)
+    splits = _splits(session, loaded, data)
 
-    outcomes, images = {}, split.digest()
+    outcomes = {}
     for model in loaded:
         progress(Note(f"Model: {model.describe()}"))
+        split, images = splits[model.name]
         outcomes[model.name] = _measure(
             model, paths[model.name], split, images, specs, options, fresh, progress
         )
@@ -84,33 +89,59 @@ def compare(
         for spec in specs
         for entry in _entries([[outcomes[m.name][spec] for m in group] for group in groups], spec)
     ]
-    result = CompareResult(results=rows, summary=summarise(rows), entries=entries)
-    result.images_per_rank = distributed.sizes(len(split))
 
     def pictures(model: Model) -> Gallery:
-        aim = select_model(model, paths[model.name], split, options).aims[0]
-        return gallery(model.name, aim.target, aim, split, specs[-1], seed)
+        own, _ = splits[model.name]
+        aim = select_model(model, paths[model.name], own, options).aims[0]
+        return gallery(model.name, aim.target, aim, own, specs[-1], options["seed"])
 
-    if distributed.is_first():
-        result.files = outputs.write(
-            result,
-            command_line("compare", list(outcomes), asked),
-            lambda: [pictures(group[0]) for group in groups],
-        )
-    return result
+    return session.finish(
+        CompareResult,
+        rows,
+        split,
+        list(outcomes),
+        lambda: [pictures(group[0]) for group in groups],
+        entries=entries,
+    )
 
 
-def _load(references: Sequence[str | Path], options: AttackOptions) -> list[Model]:
-    models, data = {}, options["data"]
+def _load(
+    references: Sequence[str | Path], options: AttackOptions
+) -> tuple[list[Model], str | Path | None]:
+    """Return the models, and the data that they are compared on."""
+    part, size = options["split"], options["image_size"]
+    # A function's module may need the data, which the other models can name.
+    found = {
+        each: resolve_any(each, None, part, size) for each in references if not is_script(each)
+    }
+    own = {model.default_data: model.name for model in found.values() if model.default_data}
+    if len(own) > 1 and not options["data"]:
+        first, second, *_ = own.values()
+        raise InputError(f"{first} and {second} were trained on different data: give --data")
+    data, models = options["data"] or next(iter(own), None), {}
     for reference in references:
-        model = resolve_any(reference, data, options["split"], options["image_size"])
+        model = found.get(reference) or resolve_any(reference, data, part, size)
         if isinstance(model, OnnxModel):
             raise InputError(
                 f"{model.name} is an ONNX file, which has no gradients, and a column takes one "
                 "attack: name the model that it came from"
             )
-        models[model.name], data = model, data or model.config.data or model.own_data
-    return list(models.values())
+        models[model.name] = model
+    return list(models.values()), data
+
+
+def _splits(
+    session: Session, models: Sequence[Model], data: str | Path | None
+) -> dict[str, tuple[Split, str]]:
+    """Return the same images as each model takes them, with a text that identifies them."""
+    loaded, splits = {}, {}
+    for model in models:
+        key = (str(model.config.preprocessing.before_the_network()), model.config.classes)
+        if key not in loaded:
+            split = session.load(model, data, models)
+            loaded[key] = split, f"{split.digest()} {split.left_out}"
+        splits[model.name] = loaded[key]
+    return splits
 
 
 def _measure(

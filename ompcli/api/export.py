@@ -7,18 +7,20 @@ from typing import Unpack
 import torch
 from torch import Tensor, nn
 
+from ompcli.api.session import chance_notes
 from ompcli.attacks.protocols import default_pgd
 from ompcli.core.devices import batch_size_for, exact_float32, pick_device, with_gradients
 from ompcli.core.errors import DataUnavailableError, InputError, OmpError
 from ompcli.core.files import output_path, write_bytes
 from ompcli.core.options import CommonOptions, complete
+from ompcli.core.outputs import Guard
 from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.radius import parse_radius
 from ompcli.core.results import ExportResult, path_suffix
 from ompcli.data.split import Split
 from ompcli.evaluation.evaluate import evaluate
-from ompcli.evaluation.scores import accuracy
-from ompcli.exporting.graph import WithNoise, to_onnx, with_metadata
+from ompcli.evaluation.scores import accuracy, balanced_accuracy
+from ompcli.exporting.graph import WithNoise, check_size, to_onnx, with_metadata
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.runtime import OnnxModule
 from ompcli.models.selection import (
@@ -29,7 +31,7 @@ from ompcli.models.selection import (
     plain_module,
     select_model,
 )
-from ompcli.store.graphs import graph_metadata
+from ompcli.store.graphs import graph_metadata, is_export
 from ompcli.store.model import TorchModel
 from ompcli.store.resolve import remember_source, resolve_any
 
@@ -46,6 +48,7 @@ def export(
     out: str | Path | None = None,
     noise: bool = False,
     pgd: str | float = "8/255",
+    overwrite: bool = False,
     progress: Progress = silent,
     **options: Unpack[CommonOptions],
 ) -> ExportResult:
@@ -60,6 +63,7 @@ def export(
         noise: For a WCA model, take its standard normal draw as a second input, `noise`
             (float32, N x features). Otherwise the graph is noise-free.
         pgd: The Linf radius of the PGD whose images, made on the model, the file is scored on.
+        overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
         progress: Called with each `Note` and `Advance`.
         **options: `data`, `limit` (1,000 by default), `batch_size`, `device` and `seed`, for the
             scoring. Where the model's own data cannot be had, parity is checked on seeded noise.
@@ -77,15 +81,20 @@ def export(
     if noise and factor is None:
         raise InputError(f"{loaded.name} has no noise to take as an input: drop --noise")
     file = output_path(out or f"{loaded.stem}{path_suffix(label)}{'-noise' * noise}.onnx", ".onnx")
+    Guard(loaded.inputs(options["data"]), overwrite).check_file(file, "export", is_export)
+    check_size(module, loaded.name, file)
     generator, shape = torch.Generator().manual_seed(seed), loaded.config.preprocessing.shape
     try:
-        split = loaded.load_data(options["data"], "test", options["limit"] or 1000, seed)
+        split = loaded.load_data(
+            options["data"], "test", options["limit"] or 1000, seed, options["pixel_max"]
+        )
         found = True
     except DataUnavailableError:
         if options["data"]:
             raise
         pixels, index = torch.rand(64, *shape, generator=generator), torch.arange(64)
         split, found = Split("noise", "test", (), pixels, index, index), False
+    source = select_model(loaded, path, split, options, noise=noise) if found else None
     progress(Note(f"Model: {loaded.describe()}"))
 
     draws = []
@@ -111,13 +120,16 @@ def export(
         provider=runtime.provider,
         data=split.name if found else None,
         n=len(split),
+        left_out=dict(split.left_out),
         max_difference=difference,
         images_per_second=len(split) / seconds,
     )
-    if found:
-        result.clean_accuracy = accuracy(AttackedModel.right(logits, split.labels))
+    if source:
+        right = AttackedModel.right(logits, split.labels)
+        for note in chance_notes(loaded.name, balanced_accuracy(right, split.labels), split):
+            progress(note)
+        result.clean_accuracy = accuracy(right)
         result.torch_clean_accuracy = accuracy(AttackedModel.right(expected, split.labels))
-        source = select_model(loaded, path, split, options, noise=noise)
         scored = {"": Aim(graph_target(runtime, split, device, size), (None,))}
         specs = [default_pgd(eps)]
         (attacked,) = evaluate("", source, split, specs, seed, scored=scored, progress=progress)

@@ -1,18 +1,21 @@
 """ompcli.inspect: a model's paths and noise, and what an attack does to its features."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Unpack
 
 import torch
 from torch import Tensor, nn
 
 from ompcli.archs.layers import Stochastic, replace_layers
+from ompcli.archs.libraries import is_foreign
 from ompcli.archs.network import Network
 from ompcli.attacks.protocols import default_pgd
 from ompcli.core.devices import exact_float32, pick_device, with_gradients
 from ompcli.core.errors import InputError
 from ompcli.core.files import output_path
 from ompcli.core.options import CommonOptions, complete
+from ompcli.core.outputs import Guard
 from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.radius import parse_radius
 from ompcli.core.results import Inspection, LayerChange
@@ -21,8 +24,10 @@ from ompcli.defences.omp import path_cosines
 from ompcli.evaluation.attacker import attack_once
 from ompcli.evaluation.clean import clean_accuracies
 from ompcli.models.selection import parse_path, select, select_model
+from ompcli.report.marks import is_plot
 from ompcli.report.outputs import PLOT_KINDS, write_figure
 from ompcli.store.model import check_alike
+from ompcli.store.reorder import reordered
 from ompcli.store.resolve import resolve, resolve_any
 
 _SHOWN = 3
@@ -36,6 +41,7 @@ def inspect(
     pgd: str | float = "8/255",
     source: str | Path | None = None,
     plot: str | Path | None = None,
+    overwrite: bool = False,
     progress: Progress = silent,
     **options: Unpack[CommonOptions],
 ) -> Inspection:
@@ -47,6 +53,7 @@ def inspect(
         pgd: The Linf radius. Every image gets all the steps.
         source: Another model to make the adversarial images on.
         plot: A .png, .svg or .pdf file for the first feature maps of clean and attacked images.
+        overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
         progress: Called with each `Note` and `Advance`.
         **options: `data`, `limit` (200 by default), `batch_size`, `device` and `seed`.
     """
@@ -55,12 +62,21 @@ def inspect(
     file = None if plot is None else output_path(plot, *PLOT_KINDS)
     loaded = resolve(model)
     origin = (
-        loaded if source is None else resolve_any(source, options["data"] or loaded.config.data)
+        loaded if source is None else resolve_any(source, options["data"] or loaded.default_data)
     )
     check_alike([loaded, origin])
+    if file:
+        if is_foreign(loaded.config.arch):
+            raise InputError("--plot needs one of ompcli's own architectures: drop it")
+        inputs = [*loaded.inputs(options["data"]), *origin.inputs(None)]
+        Guard(inputs, overwrite).check_file(file, "--plot", is_plot)
     net, number = loaded.net, int(parse_path(path, loaded, []))
-    split = loaded.load_data(options["data"], "test", options["limit"] or 200, seed)
-    attacked = select_model(origin, number if source is None else 0, split, options).whole.target
+    limit, pixel_max = options["limit"] or 200, options["pixel_max"]
+    split = loaded.load_data(options["data"], "test", limit, seed, pixel_max)
+    with TemporaryDirectory() as scratch:
+        origin = reordered(origin, loaded, Path(scratch))
+        aim = select_model(origin, number if source is None else 0, split, options).whole
+    attacked = aim.target
     if not attacked.has_gradients:
         raise InputError(f"{origin.name} has no gradients: name the model that it came from")
     progress(Note(f"Model: {loaded.describe()}"))
@@ -118,8 +134,6 @@ def _follow(layers: nn.ModuleDict, clean: Tensor, attacked: Tensor) -> tuple[Ten
 def _draw(layers: nn.ModuleDict, pair: list[Tensor], file: Path) -> None:
     from ompcli.report.studies import feature_figure  # matplotlib is slow to import.
 
-    if "relu1" not in layers:
-        raise InputError("--plot needs one of ompcli's own architectures: drop it")
     first = nn.Sequential(*list(layers.values())[: list(layers).index("relu1") + 1])
     images, maps = ([f(x).cpu().numpy() for x in pair] for f in (nn.Identity(), first))
     write_figure(feature_figure(images, maps), file)

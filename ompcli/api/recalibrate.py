@@ -11,6 +11,7 @@ from ompcli.core.files import check_new_folder
 from ompcli.core.options import CommonOptions, complete
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import Recalibration
+from ompcli.data.holdout import record_files
 from ompcli.defences.base import Plain
 from ompcli.evaluation.clean import clean_accuracies
 from ompcli.models.selection import select
@@ -51,13 +52,16 @@ def recalibrate(
         )
     folder = Path(out).expanduser() if out else RUNS / f"{old.stem}-recalibrated"
     check_new_folder(folder, "--out")
-    train = old.load_data(options["data"], "train", _IMAGES, seed)
-    test = old.load_data(options["data"], "test", options["limit"] or 2000, seed)
+    data, limit, pixel_max = options["data"], options["limit"] or 2000, options["pixel_max"]
+    train = old.load_data(data, "train", _IMAGES, seed, pixel_max)
+    seen = record_files(train.taken_files(), old.training_files())
+    test = old.load_data(data, "test", limit, seed, pixel_max, trained_on=[seen])
     progress(Note(f"Model: {old.describe()}"))
 
     config = old.config.model_copy(
         update={
             "defences": old.config.defences | {"omp": omp | {"shared_statistics": False}},
+            "training_files": seen,
             # Without its options, compare does not take it for another seed of the same run.
             "training": {
                 key: value for key, value in old.config.training.items() if key != "options"

@@ -12,6 +12,7 @@ from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.errors import InputError
 from ompcli.core.files import output_path
 from ompcli.core.options import CommonOptions, complete
+from ompcli.core.outputs import Guard
 from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.radius import Radii, parse_radii
 from ompcli.core.results import BoundPoint, BoundStudy
@@ -20,6 +21,7 @@ from ompcli.evaluation.attacker import attack_once
 from ompcli.evaluation.clean import chances, pools
 from ompcli.models.noisy import NoisyModel
 from ompcli.models.selection import select
+from ompcli.report.marks import is_plot
 from ompcli.report.outputs import PLOT_KINDS, write_figure
 from ompcli.report.studies import bound_figure
 from ompcli.store.resolve import resolve
@@ -33,6 +35,7 @@ def study_bound(
     *,
     pgd: Radii = "0,0.1/255,0.25/255,0.5/255,1/255,2/255,4/255,8/255",
     out: str | Path = "bound.png",
+    overwrite: bool = False,
     progress: Progress = silent,
     **options: Unpack[CommonOptions],
 ) -> BoundStudy:
@@ -42,18 +45,22 @@ def study_bound(
         model: A WCA model, as for `attack`. Of several paths, the first is taken.
         pgd: The Linf radii.
         out: A .png, .svg or .pdf file.
+        overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
         progress: Called with each `Note` and `Advance`.
         **options: `data`, `limit` (500 by default), `batch_size`, `device` and `seed`.
     """
     options = complete(CommonOptions, options)
     radii, file = sorted(parse_radii(pgd)), output_path(out, *PLOT_KINDS)
     loaded = resolve(model)
+    Guard(loaded.inputs(options["data"]), overwrite).check_file(file, "--out", is_plot)
     target = select(
         loaded.net, 0, pick_device(options["device"]), options["batch_size"]
     ).whole.target
     if not isinstance(target, NoisyModel):
         raise InputError(f"{loaded.name} has no noise: name a WCA model, such as sample-wca")
-    split = loaded.load_data(options["data"], "test", options["limit"] or 500, options["seed"])
+    split = loaded.load_data(
+        options["data"], "test", options["limit"] or 500, options["seed"], options["pixel_max"]
+    )
     progress(Note(f"Model: {loaded.describe()}"))
     points = []
     for done, eps in enumerate(radii):

@@ -1,6 +1,7 @@
 """ompcli.study_noise: isotropic against anisotropic noise, on a bottleneck of two features."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal, Unpack
 
@@ -13,14 +14,17 @@ from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.draws import seed_stream
 from ompcli.core.files import output_path
 from ompcli.core.options import CommonOptions, complete
+from ompcli.core.outputs import Guard
 from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.results import NoisePanel, NoiseStudy
+from ompcli.data.holdout import record_files
 from ompcli.data.split import Split
 from ompcli.defences.wca import Wca, alignment
 from ompcli.evaluation.clean import clean_accuracies, clean_logits
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.frozen import classifier
 from ompcli.models.selection import select
+from ompcli.report.marks import is_plot
 from ompcli.report.outputs import PLOT_KINDS, write_figure
 from ompcli.report.studies import Bottleneck, noise_figure
 from ompcli.store.resolve import resolve
@@ -36,6 +40,7 @@ def study_noise(
     model: str | Path | None = None,
     *,
     out: str | Path = "noise.png",
+    overwrite: bool = False,
     progress: Progress = silent,
     **options: Unpack[CommonOptions],
 ) -> NoiseStudy:
@@ -44,14 +49,18 @@ def study_noise(
     Args:
         model: Any model, as for `attack`. The heads sit on the frozen features of its first path.
         out: A .png, .svg or .pdf file.
+        overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
         progress: Called with each `Note` and `Advance`.
         **options: `data`, `limit` (2,000 by default), `batch_size`, `device` and `seed`.
     """
     options = complete(CommonOptions, options)
     device, seed = pick_device(options["device"]), options["seed"]
     file, loaded = output_path(out, *PLOT_KINDS), resolve(model)
-    limit = options["limit"] or 2000
-    splits = [loaded.load_data(options["data"], part, limit, seed) for part in ("train", "test")]
+    Guard(loaded.inputs(options["data"]), overwrite).check_file(file, "--out", is_plot)
+    load = partial(loaded.load_data, options["data"], limit=options["limit"] or 2000, seed=seed)
+    splits = [load("train", pixel_max=options["pixel_max"])]
+    seen = record_files(splits[0].taken_files(), loaded.training_files())
+    splits.append(load("test", pixel_max=options["pixel_max"], trained_on=[seen]))
     progress(Note(f"Model: {loaded.describe()}"))
     body = AttackedModel(classifier(loaded.net, 0)[:-1].to(device), device, options["batch_size"])
     train, test = (

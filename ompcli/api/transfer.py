@@ -1,21 +1,21 @@
 """ompcli.transfer."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Unpack
 
 from ompcli.api.gallery import gallery
+from ompcli.api.session import Session
 from ompcli.attacks.protocols import plan_attacks
-from ompcli.core import distributed
-from ompcli.core.devices import pick_device, with_gradients
+from ompcli.core.devices import with_gradients
 from ompcli.core.errors import InputError
-from ompcli.core.options import AttackOptions, command_line, complete
+from ompcli.core.options import AttackOptions
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import TransferResult
 from ompcli.evaluation.evaluate import evaluate
-from ompcli.evaluation.scores import summarise
 from ompcli.models.selection import parse_path, select_model
-from ompcli.report.outputs import Outputs
-from ompcli.store.model import OnnxModel, check_alike
+from ompcli.store.model import Model, OnnxModel, check_alike
+from ompcli.store.reorder import reordered
 from ompcli.store.resolve import resolve_any
 
 
@@ -26,6 +26,7 @@ def transfer(
     source_path: int | str | None = None,
     report: str | Path | None = None,
     plot: str | Path | None = None,
+    overwrite: bool = False,
     progress: Progress = silent,
     **options: Unpack[AttackOptions],
 ) -> TransferResult:
@@ -41,22 +42,22 @@ def transfer(
             each path in turn.
         report: An .html file for a self-contained report.
         plot: A .png, .svg or .pdf file for the heat map, or for accuracy against radius.
+        overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
         progress: Called with each `Note` and `Advance`.
         **options: As for `attack`. `path` applies to the targets that have paths.
 
     Raises:
         InputError: An option, a model or the data cannot be used, or the models do not match.
     """
-    asked, options = options, complete(AttackOptions, options)
+    session = Session("transfer", options, report, plot, overwrite, progress)
+    options = session.options
     seed, part, size = options["seed"], options["split"], options["image_size"]
-    pick_device(options["device"])
-    outputs = Outputs(report, plot)
     origin = resolve_any(source, options["data"], part, size)
     if isinstance(origin, OnnxModel):
         raise InputError(f"{origin.name} has no gradients: an ONNX file can only be a target")
     if not targets and not origin.paths:
         raise InputError(f"{origin.name} has no paths to set against each other: name a target")
-    data = options["data"] or origin.config.data or origin.own_data
+    data = options["data"] or origin.default_data
     models = [resolve_any(target, data, part, size) for target in dict.fromkeys(targets)] or [
         origin
     ]
@@ -69,32 +70,33 @@ def transfer(
     usual = 0 if targets else "each"
     attacked = parse_path(usual if source_path is None else source_path, origin)
     paths = [parse_path(options["path"], model, lenient=True) for model in models]
-    split = origin.load_data(options["data"], part, options["limit"], seed)
-    sources = select_model(origin, attacked, split, options)
-    scored = {
-        model.name: (
-            sources
-            if model is origin and path == attacked
-            else select_model(model, path, split, options)
-        ).whole
-        for model, path in zip(models, paths, strict=True)
-    }
+    session.guard([origin, *models], data)
+    split = session.load(origin, data, [origin, *(m for m in models if m is not origin)])
+    sources, scored = select_model(origin, attacked, split, options), {}
+    with TemporaryDirectory() as scratch:
+        for model, path in zip(models, paths, strict=True):
+            if model is origin and path == attacked:
+                scored[model.name] = sources.whole
+                continue
+            target = reordered(model, origin, Path(scratch))
+            scored[model.name] = select_model(target, path, split, options).whole
     progress(Note(f"Source: {origin.describe()}"))
+    if split.files and any(_crop(model) != _crop(origin) for model in models):
+        progress(Note("A target crops photos in its own way, and here gets the source's pixels"))
 
     outcomes = evaluate(origin.name, sources, split, specs, seed, scored=scored, progress=progress)
-    rows = [outcome.row for outcome in outcomes]
-    result = TransferResult(
-        results=rows, summary=summarise(rows), images_per_rank=distributed.sizes(len(split))
+    chosen_path = [] if source_path is None else ["--source-path", str(source_path)]
+    return session.finish(
+        TransferResult,
+        [outcome.row for outcome in outcomes],
+        split,
+        [origin.name, *map(str, targets), *chosen_path],
+        lambda: [
+            gallery(name, sources.aims[0].target, aim, split, specs[-1], seed)
+            for name, aim in scored.items()
+        ],
     )
-    if distributed.is_first():
-        result.files = outputs.write(
-            result,
-            command_line(
-                "transfer", [origin.name, *map(str, targets)], {"source_path": source_path, **asked}
-            ),
-            lambda: [
-                gallery(name, sources.aims[0].target, aim, split, specs[-1], seed)
-                for name, aim in scored.items()
-            ],
-        )
-    return result
+
+
+def _crop(model: Model) -> dict[str, object]:
+    return model.config.preprocessing.model_dump(include={"crop", "crop_mode", "interpolation"})

@@ -17,6 +17,7 @@ def attack(
     save_png: Annotated[
         str | None, option("Write them as PNG files, and score those.", metavar="DIR")
     ] = None,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Measure a model's accuracy under attack."""
     run("attack", context.params)

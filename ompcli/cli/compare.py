@@ -17,6 +17,7 @@ def compare(
         str | None, option("table (default), markdown, latex or csv.", metavar="NAME")
     ] = None,
     fresh: Annotated[bool, option("Compute kept results again.", "--fresh")] = False,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Attack models on the same images, and test whether they differ."""
     run("compare", context.params, "models")

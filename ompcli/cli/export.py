@@ -21,6 +21,7 @@ def export(
     noise: Annotated[
         bool, option("A WCA graph that takes its normal draw as a second input.", "--noise")
     ] = False,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Write one path as an ONNX file, and score the file."""
     run("export", context.params)

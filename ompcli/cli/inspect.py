@@ -21,6 +21,7 @@ def inspect(
     plot: Annotated[
         str | None, option("Draw feature maps: .png, .svg or .pdf.", metavar="FILE")
     ] = None,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Show a model's paths and noise, and what an attack does to its features."""
     run("inspect", context.params)

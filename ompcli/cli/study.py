@@ -19,6 +19,7 @@ def noise(
     context: typer.Context,
     model: flags.ModelArgument = None,
     out: Out = None,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Isotropic against anisotropic noise, in 2-D, on a model's features."""
     run("study_noise", context.params)
@@ -33,6 +34,7 @@ def bound(
         str | None, option("The radii. Default: eight, from 0 to 8/255.", metavar="EPS")
     ] = None,
     out: Out = None,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """The bound against the measured gap, as the radius grows."""
     run("study_bound", context.params)

@@ -18,6 +18,7 @@ def transfer(
         str | None,
         option("The path to attack. Default: 0, or each with no target.", metavar="WHICH"),
     ] = None,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Make adversarial images on one model, and score them on others."""
     run("transfer", context.params, "source", "targets")

@@ -12,6 +12,9 @@ from filelock import FileLock
 
 from ompcli.core.errors import InputError, OmpError
 
+_LONGEST_NAME = 200
+"""Of a file system's 255 bytes, this leaves room for a row's suffix and a scratch file's."""
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -64,6 +67,8 @@ def cache_lock(name: str) -> FileLock:
 def output_path(name: str | Path, suffix: str, *others: str) -> Path:
     """Check, before any work is done, that a file of one of these kinds can be written here."""
     path = Path(name).expanduser()
+    if len(os.fsencode(path.name)) > _LONGEST_NAME:
+        raise InputError(f"{path} has a name of over {_LONGEST_NAME} bytes: choose a shorter one")
     if path.is_dir():
         raise InputError(f"{path} is a folder: name a file, such as {path / ('out' + suffix)}")
     if path.suffix.lower() not in (suffix, *others):

@@ -1,16 +1,21 @@
 """A frozen module as an ONNX graph."""
 
 import logging
+import shutil
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import onnx
 import torch
 from torch import Tensor, nn
 
+from ompcli.core.errors import InputError, OmpError, first_line
 from ompcli.store.graphs import IMAGES, LOGITS, NOISE
 
 OPSET = 20
+_LARGEST = onnx.checker.MAXIMUM_PROTOBUF - 2**24
+"""The bytes of weights that fit in one file, beside the nodes and the metadata."""
 
 
 class WithNoise(nn.Module):
@@ -25,6 +30,19 @@ class WithNoise(nn.Module):
 
     def forward(self, images: Tensor, noise: Tensor) -> Tensor:
         return self.classifier(images) + noise @ self.factor
+
+
+def check_size(module: nn.Module, name: str, file: Path) -> None:
+    """Refuse a module whose graph would fit neither in one ONNX file nor on the disk."""
+    size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+    if size > _LARGEST:
+        raise InputError(
+            f"{name} has {size / 2**30:.2f} GB of weights, and an ONNX file holds 2 GB: export a "
+            "smaller network, or one path and not the ensemble"
+        )
+    folder = next(place for place in file.absolute().parents if place.exists())
+    if size > shutil.disk_usage(folder).free:
+        raise OmpError(f"there is no room for the {size / 1e6:.1f} MB of {file}: free some space")
 
 
 def to_onnx(module: nn.Module, inputs: Sequence[Tensor]) -> onnx.ModelProto:
@@ -46,6 +64,11 @@ def to_onnx(module: nn.Module, inputs: Sequence[Tensor]) -> onnx.ModelProto:
                 dynamo=True,
                 verbose=False,
             )
+    except torch.onnx.OnnxExporterError as error:
+        raise InputError(
+            f"torch cannot export this network ({first_line(error.__cause__ or error)}): write "
+            "that step with tensor operations that ONNX has"
+        ) from None
     finally:
         logging.disable(before)
     assert program is not None

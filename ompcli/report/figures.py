@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MultipleLocator
 
 from ompcli.core.radius import format_radius
+from ompcli.core.text import printable
+from ompcli.report.marks import PLOT_MARK
 
 
 def panels(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
@@ -35,10 +37,11 @@ def label_radii(axes: Axes, radii: Sequence[float]) -> None:
 
 def plain(text: str) -> str:
     """Keep matplotlib from reading a user's name as mathematics."""
-    return text.replace("$", r"\$")
+    return printable(text).replace("$", r"\$")
 
 
 def save(figure: Figure, stream: IO[bytes], kind: str) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(stream, format=kind, dpi=150)
+        mark = {"Software" if kind == "png" else "Creator": PLOT_MARK}
+        figure.savefig(stream, format=kind, dpi=150, metadata=mark)

@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ompcli.core.files import output_path, replacing, write_text
+from ompcli.core.outputs import Guard
 from ompcli.core.results import AttackResult
+from ompcli.core.text import printable_copy
+from ompcli.report.marks import is_plot, is_report
 from ompcli.report.page import Gallery, html_page
 
 if TYPE_CHECKING:
@@ -21,6 +24,12 @@ class Outputs:
         self.report = None if report is None else output_path(report, ".html")
         self.plot = None if plot is None else output_path(plot, *PLOT_KINDS)
 
+    def check(self, guard: Guard) -> None:
+        if self.report:
+            guard.check_file(self.report, "--report", is_report)
+        if self.plot:
+            guard.check_file(self.plot, "--plot", is_plot)
+
     def write(
         self, result: AttackResult, command: str, galleries: Callable[[], list[Gallery]]
     ) -> list[Path]:
@@ -28,6 +37,7 @@ class Outputs:
             return []
         from ompcli.report.plots import result_figures  # matplotlib is slow to import.
 
+        result = printable_copy(result)
         figures = result_figures(result)
         if self.plot:
             write_figure(next(iter(figures.values())), self.plot)

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from ompcli.core.results import AttackResult, CompareResult, TransferResult
+from ompcli.core.text import printable_copy
 from ompcli.report.grids import sheet
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def html_page(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
+        finalize=printable_copy,
     )
     environment.filters |= {"picture": _picture, "change": _change}
     first = result.results[0]

@@ -47,6 +47,10 @@ def measure_lines(measures: dict[str, float]) -> list[str]:
     return [f"{k.replace('_', ' ').capitalize()}: {value:.3g}" for k, value in measures.items()]
 
 
+def _left_out(counts: dict[str, int]) -> list[str]:
+    return [f"Left out {count:,} images that {why}" for why, count in counts.items()]
+
+
 def _table(grid: Grid) -> Table:
     table = new_table(*grid.headers)
     if grid.heat:
@@ -128,6 +132,7 @@ def _export(result: ExportResult) -> RenderableType:
         f"Wrote {result.file} ({result.bytes / 1e6:.1f} MB)",
         *_GRAPHS[result.graph],
         f"Checked on {result.provider} with {result.n:,} {images}",
+        *_left_out(result.left_out),
         f"Largest difference from torch: {result.max_difference:.1e} of the largest logit",
         f"Speed: {result.images_per_second:,.0f} images a second",
     ]
