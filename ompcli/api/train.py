@@ -125,6 +125,8 @@ def _fit(
             f"{'bfloat16' if trainer.bfloat16 else 'float32'}"
         )
     )
+    for why, count in plan.train.left_out.items():
+        progress(Note(f"Left out {count:,} images that {why}"))
     return fit(trainer, validation, folder, seed, progress), distributed.sizes(len(split))
 
 
