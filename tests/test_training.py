@@ -243,12 +243,12 @@ def test_paths_that_start_parallel_end_orthogonal(tiny):
 
 
 @pytest.mark.parametrize("layer", ["conv1", "block2_2"])
-def test_a_dealt_image_takes_its_own_path(layer):
+def test_each_part_of_a_split_batch_takes_its_own_path(layer):
     net = build_network(config(omp={"layer": layer, "paths": 3})).eval()
     images = torch.rand(4, 1, 28, 28)
     every = net(images)
     torch.testing.assert_close(
-        net.dealt(images, [2, 0])[0], torch.cat([every[2, :2], every[0, 2:]])
+        net.split_across_paths(images, [2, 0])[0], torch.cat([every[2, :2], every[0, 2:]])
     )
 
 

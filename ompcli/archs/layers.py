@@ -29,7 +29,7 @@ class Normalise(nn.Module):
 
 class GlobalPool(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
-        if features.requires_grad:  # This form's gradient is channels-last, as the layers want it.
+        if features.requires_grad:  # Keeps the gradient in channels-last memory, which is faster.
             return features.permute(0, 2, 3, 1).mean((1, 2))
         return functional.adaptive_avg_pool2d(features, 1).flatten(1)
 
@@ -56,7 +56,8 @@ def alternatives(layer: nn.Module) -> list[nn.Module]:
 class Noise(nn.Module):
     """Gaussian noise on the classifier's input, drawn for each image.
 
-    It is added in training only. An evaluation draws it in logit space, at no cost in passes.
+    It is added in training only. An evaluation adds the equivalent noise to the logits instead, so
+    that many draws share one forward pass.
     """
 
     def factor(self) -> Tensor:
@@ -73,7 +74,7 @@ class Stochastic(nn.Module):
     """A layer that draws anew at every pass, in evaluation too. Its network is a random model."""
 
     def noise_free(self) -> nn.Module:
-        """Return what stands for this layer in an export."""
+        """Return the deterministic layer that replaces this one in an export."""
         return nn.Identity()
 
 
@@ -96,22 +97,22 @@ class NoisyWeights(Stochastic):
         return self.wrapped
 
 
-class Norm(nn.BatchNorm2d):
-    """BatchNorm of feature maps or of vectors."""
+class BatchNorm(nn.BatchNorm2d):
+    """BatchNorm that takes feature maps [N, C, H, W] or vectors [N, C]."""
 
     def _check_input_dim(self, input: Tensor) -> None:
         pass
 
 
-class PathNorm(Norm):
+class PathBatchNorm(BatchNorm):
     """BatchNorm with one scale and shift, and a row of running statistics for each path."""
 
     running_mean: Tensor
     running_var: Tensor
     momentum: float
 
-    def __init__(self, channels: int, paths: int) -> None:
-        super().__init__(channels)
+    def __init__(self, channels: int, paths: int, eps: float) -> None:
+        super().__init__(channels, eps)
         self.running_mean = torch.zeros(paths, channels)
         self.running_var = torch.ones(paths, channels)
         self.path = 0
@@ -122,8 +123,9 @@ class PathNorm(Norm):
             features, mean, var, self.weight, self.bias, self.training, self.momentum, self.eps
         )
 
-    def of_path(self, path: int) -> Norm:
-        norm = Norm(self.num_features, self.eps, device=self.weight.device)
+    def of_path(self, path: int) -> BatchNorm:
+        """Return an ordinary BatchNorm with this path's statistics."""
+        norm = BatchNorm(self.num_features, self.eps, device=self.weight.device)
         rows = {"running_mean": self.running_mean[path], "running_var": self.running_var[path]}
         norm.load_state_dict(self.state_dict() | rows)
         return norm

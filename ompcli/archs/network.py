@@ -1,4 +1,4 @@
-"""A network is a stem, a branch and a tail."""
+"""A classifier in which one layer may have several paths."""
 
 import copy
 from collections import OrderedDict
@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ompcli.archs.layers import Layers, Noise, PathNorm, Paths, alternatives, replace_layers
+from ompcli.archs.layers import Layers, Noise, PathBatchNorm, Paths, alternatives, replace_layers
 
 
 class Network(nn.Module):
     """Maps images in 0 to 1 to logits [paths, batch, classes]. A plain network has one path.
 
-    The branch is the `Paths` layer, if there is one. The stem before it runs once for all paths.
+    The branch is the `Paths` layer, or else the classifier. The stem, which is the layers before
+    it, runs once for all paths. The tail, which is the layers after it, runs once for each.
     """
 
     def __init__(self, layers: Layers) -> None:
@@ -22,7 +23,7 @@ class Network(nn.Module):
         branches = [at for at, layer in enumerate(self.layers) if isinstance(layer, Paths)]
         self.has_paths = bool(branches)
         self._cut = branches[0] if branches else len(layers) - 1
-        self._path_norms = [layer for layer in self.modules() if isinstance(layer, PathNorm)]
+        self._path_norms = [layer for layer in self.modules() if isinstance(layer, PathBatchNorm)]
 
     @property
     def branch(self) -> list[nn.Module]:
@@ -61,15 +62,15 @@ class Network(nn.Module):
         wanted = range(self.paths) if paths is None else paths
         return torch.stack([self._along(path, features, end) for path in wanted])
 
-    def dealt(self, images: Tensor, paths: Sequence[int]) -> Tensor:
-        """For training: deal the batch among the paths, and run the tail once for all of it.
+    def split_across_paths(self, images: Tensor, paths: Sequence[int]) -> Tensor:
+        """For training: send a part of the batch down each path, and run the tail once on all.
 
         Returns [1, batch, classes]. A BatchNorm that follows the branch directly sees each path's
         images apart; later ones pool them, so their statistics must be estimated afterwards.
         """
         end = self._cut + 1 + isinstance(self.layers[self._cut + 1], nn.BatchNorm2d)
-        hands = zip(paths, self._stem(images).tensor_split(len(paths)), strict=True)
-        return self.layers[end:](torch.cat([self._along(*hand, end) for hand in hands]))[None]
+        parts = zip(paths, self._stem(images).tensor_split(len(paths)), strict=True)
+        return self.layers[end:](torch.cat([self._along(*part, end) for part in parts]))[None]
 
     def _stem(self, images: Tensor) -> Tensor:
         return self.layers[: self._cut](images.to(memory_format=torch.channels_last))
@@ -87,5 +88,5 @@ class Network(nn.Module):
         """Return one path and the tail as ordinary layers that hold nothing of the other paths."""
         layers = [self.branch[path], *list(self.layers)[self._cut + 1 :]]
         head = nn.Sequential(*copy.deepcopy(layers))
-        replace_layers(head, PathNorm, lambda norm: norm.of_path(path))
+        replace_layers(head, PathBatchNorm, lambda norm: norm.of_path(path))
         return head

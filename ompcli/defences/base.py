@@ -16,7 +16,7 @@ from ompcli.core.specs import Spec
 
 @dataclass(frozen=True)
 class Batch:
-    """Training images, and the recipe's terms for this step."""
+    """Training images, and the recipe's settings for this step."""
 
     images: Tensor
     labels: Tensor
@@ -24,10 +24,10 @@ class Batch:
     """Each image's place in its split."""
     paths: Sequence[int]
     """The paths that this step trains."""
-    dealt: bool = False
+    split_across_paths: bool = False
     """Whether each image takes one of those paths, and not all."""
     done: Tensor | float = 1.0
-    """The share of the run that lies behind."""
+    """The fraction of the run's steps that have been taken."""
     epochs: int = 1
     train_size: int = 1
     """The number of images that the run trains on."""
@@ -39,10 +39,13 @@ class Batch:
     """A penalty that curves more sharply than this would make the optimiser overshoot."""
 
     def logits(self, net: Network, images: Tensor, paths: Sequence[int] | None = None) -> Tensor:
-        """Run the step's paths, or only `paths` of them. A dealt batch has no such choice."""
+        """Return [paths, batch, classes], for `paths` or else for all of the step's paths.
+
+        A batch that is split across paths ignores `paths`, and gives [1, batch, classes].
+        """
         with mixed_precision(images.device, self.bfloat16):
-            if self.dealt:
-                return net.dealt(images, self.paths)
+            if self.split_across_paths:
+                return net.split_across_paths(images, self.paths)
             return net(images, self.paths if paths is None else paths)
 
     def cross_entropy(self, logits: Tensor) -> Tensor:
@@ -91,7 +94,7 @@ class Defence(Spec):
 
     @property
     def in_force_from(self) -> float:
-        """The share of a run until which the defence is being phased in: no such epoch is kept."""
+        """The fraction of a run that phases the defence in. No weights from it are kept."""
         return 0.0
 
     def modify(self, layers: Layers, shape: tuple[int, ...]) -> Layers:
@@ -111,7 +114,7 @@ class Defence(Spec):
         yield perturb.loss(net, batch) + self.penalty(net, batch)
 
     def measure(self, net: Network) -> dict[str, float]:
-        """Return figures that show whether the defence took hold."""
+        """Return the defence's own metrics, such as the size of its noise."""
         return {}
 
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ompcli.archs import find_arch
-from ompcli.archs.layers import Layers, PathNorm, Paths, initialise, replace_layers
+from ompcli.archs.layers import Layers, PathBatchNorm, Paths, initialise, replace_layers
 from ompcli.archs.network import Network
 from ompcli.archs.resnet import Block
 from ompcli.core.errors import unknown
@@ -65,7 +65,9 @@ class Omp(Defence):
             weight.requires_grad_(not self.fixed)
         tail = nn.ModuleDict(dict(list(layers.items())[list(layers).index(self.layer) + 1 :]))
         if not self.shared_statistics:
-            replace_layers(tail, nn.BatchNorm2d, lambda bn: PathNorm(bn.num_features, self.paths))
+            replace_layers(
+                tail, nn.BatchNorm2d, lambda bn: PathBatchNorm(bn.num_features, self.paths, bn.eps)
+            )
         return {**layers, self.layer: branch, **dict(tail.items())}
 
     def penalty(self, net: Network, batch: Batch) -> Tensor:

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ompcli.archs.layers import Classifier, Layers, Noise, Norm, alternatives
+from ompcli.archs.layers import BatchNorm, Classifier, Layers, Noise, alternatives
 from ompcli.archs.network import Network
 from ompcli.defences.base import Batch, Defence
 
@@ -42,7 +42,7 @@ class Isotropic(Noise):
 
 
 class AlignedClassifier(Classifier):
-    """Starts with a long vector that all classes share, which changes no decision.
+    """A classifier whose rows start with a large common component, which changes no decision.
 
     The alignment term pushes each class away from w^T Sigma w = 0, on the side where it began.
     From an ordinary start the classes take both sides, and the noise between them drowns the
@@ -83,7 +83,7 @@ class Wca(Defence):
         head: Layers = {"bottleneck": nn.Linear(last.in_features, self.features)}
         if not authors:
             # Without it, half the features die at SGD's rate. It folds into the layer before.
-            head["bottleneck_norm"] = Norm(self.features)
+            head["bottleneck_norm"] = BatchNorm(self.features)
         head["bottleneck_relu"] = nn.ReLU()
         head["noise"] = Anisotropic(self.features, self.trace) if full else Isotropic(self.features)
         classifier = Classifier if authors else AlignedClassifier

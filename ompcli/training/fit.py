@@ -35,7 +35,7 @@ class History:
     metrics: list[dict[str, float]] = field(default_factory=list)
     kept_epoch: int = 0
     kept_score: float = -math.inf
-    """The best score so far. The kept epoch is the last that came within chance of it."""
+    """The best score so far. The kept epoch is the last within one standard error of it."""
     kept_weights: dict[str, Tensor] = field(default_factory=dict)
 
 

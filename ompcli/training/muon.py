@@ -15,9 +15,9 @@ _TINY = 1e-20
 
 
 class Muon(torch.optim.Optimizer):
-    """Turns each weight by `lr` radians, at an unchanged length, along orthogonalised momentum.
+    """Rotates each weight by `lr` radians, at a constant norm, along orthogonalised momentum.
 
-    BatchNorm makes the length irrelevant, so fixing it takes the place of weight decay.
+    BatchNorm makes the norm irrelevant, so fixing it takes the place of weight decay.
     """
 
     def __init__(

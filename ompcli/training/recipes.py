@@ -42,9 +42,9 @@ class Recipe:
     clean_step: bool = False
     """A step on the clean batch before each adversarial one (Algorithm 1)."""
     all_paths: bool = True
-    """False: where paths have a tail, each image takes one of them, at the plain network's cost."""
+    """False: where layers follow the paths, each batch is split across them, to save passes."""
     caps_penalties: bool = True
-    """Whether a penalty is held to what the optimiser can follow."""
+    """Whether a penalty's weight is capped where a step on it would overshoot."""
     as_published: bool = False
     """None of our additions: no mixed precision, validation or recalibration."""
 

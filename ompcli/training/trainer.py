@@ -21,14 +21,14 @@ from ompcli.training.optimisers import Optimisers
 from ompcli.training.parallel import Parallel
 from ompcli.training.recipes import Recipe
 
-_HAND = 12
+_FEWEST_PER_PATH = 12
 """The fewest images that a path's BatchNorm is given."""
 _RESIDENT = 2**30
 """The bytes of images that are kept on the device. More are read batch by batch."""
 
 
 class Setting(NamedTuple):
-    """All that tells one step from another, but for its tensors."""
+    """A step's arguments that are not tensors. A CUDA graph is captured for each value."""
 
     adversary: Adversary | None
     paths: tuple[int, ...]
@@ -47,10 +47,10 @@ class Trainer:
         steps = recipe.epochs * max(1, len(split) // recipe.batch_size)
         self.optimisers = Optimisers(net, defence, recipe, steps, self.bfloat16)
         self.memory = torch.zeros(int(split.index.max()) + 1, device=device)
-        self._dealt = net.has_tail and not recipe.all_paths
+        self._splits_batch = net.has_tail and not recipe.all_paths
         self._parallel = Parallel(net, self.memory)
         # An adversary that draws its path in Python would meet the same one at every replay.
-        draws_paths = recipe.as_published or (net.has_tail and not self._dealt)
+        draws_paths = recipe.as_published or (net.has_tail and not self._splits_batch)
         replays = defence.replayable and not (recipe.adversary and draws_paths)
         replays &= device.type == "cuda" and distributed.count() == 1
         self._run: Callable[..., Tensor] = CudaGraphs(self._step, device) if replays else self._step
@@ -75,9 +75,9 @@ class Trainer:
 
     @torch.no_grad()
     def recalibrate(self, paths: Sequence[int], images: int, epoch: int) -> None:
-        """Estimate these paths' BatchNorm statistics afresh, on images such as an epoch sees.
+        """Estimate these paths' BatchNorm statistics afresh, on the inputs that `epoch` trains on.
 
-        The running averages lag behind the weights, and a dealt batch pools the paths.
+        The running averages lag behind the weights, and a split batch pools the paths.
         """
         self.net.train()
         adversary, inputs = self.recipe.adversary_in(epoch), []
@@ -106,7 +106,7 @@ class Trainer:
         self.optimisers.set_rates(rate)
         batch = replace(
             self._batch(setting.paths, *tensors),
-            dealt=self._dealt,
+            split_across_paths=self._splits_batch,
             done=done,
             max_curvature=1 / (rate * recipe.lr) if recipe.caps_penalties else torch.inf,
         )
@@ -123,10 +123,10 @@ class Trainer:
         yield from self.defence.losses(self.net, batch, adversary or CLEAN)
 
     def _paths(self, images: int, step: int) -> tuple[int, ...]:
-        """A batch is dealt among as many paths as it has hands for. Any others wait their turn."""
+        """Return the paths that a step trains. If a batch is too small for all, they take turns."""
         paths = self.net.paths
-        hands = max(1, min(paths, images // _HAND)) if self._dealt else paths
-        return tuple((step * hands + k) % paths for k in range(hands))
+        count = max(1, min(paths, images // _FEWEST_PER_PATH)) if self._splits_batch else paths
+        return tuple((step * count + k) % paths for k in range(count))
 
     def _shuffled(self) -> list[Tensor]:
         order = torch.randperm(len(self.split)).to(self.split.labels.device)
