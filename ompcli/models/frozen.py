@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
 
-from ompcli.archs.layers import Norm, Stochastic, replace_layers
+from ompcli.archs.layers import BatchNorm, Stochastic, replace_layers
 from ompcli.archs.network import Network
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -56,7 +56,7 @@ def freeze(module: Module) -> Module:
     for layers in [m for m in module.modules() if type(m) is nn.Sequential]:
         for at in reversed(range(1, len(layers))):
             layer, norm = layers[at - 1], layers[at]
-            if type(layer) in (nn.Conv2d, nn.Linear) and type(norm) in (nn.BatchNorm2d, Norm):
+            if type(layer) in (nn.Conv2d, nn.Linear) and type(norm) in (nn.BatchNorm2d, BatchNorm):
                 fuse = fuse_conv_bn_eval if isinstance(layer, nn.Conv2d) else fuse_linear_bn_eval
                 layers[at - 1] = fuse(layer, norm)  # type: ignore[type-var, arg-type]
                 del layers[at]

@@ -58,7 +58,7 @@ class Adversary(Perturb):
         step_size: Tensor | float,
     ) -> Tensor:
         # Paths without a tail cost no more than one, so all are attacked.
-        one_path = self.as_published or (net.has_tail and not batch.dealt)
+        one_path = self.as_published or (net.has_tail and not batch.split_across_paths)
 
         def objective(points: Tensor, rows: Tensor, step: int) -> Reading:
             paths = [batch.paths[int(torch.randint(len(batch.paths), ()))]] if one_path else None
