@@ -16,10 +16,22 @@ class Hub(ThreadingHTTPServer):
         self.blobs, self.requests = {}, []
         self.tamper = lambda name, content: content
         """Changes what is sent, after the length and the hash have been given."""
+        self.stalled = None
+        """An event. If there is one, a large download sets it and hangs, with no byte sent."""
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def commit(self, repo):
         return hashlib.sha1(b"".join(self.repos[repo].values())).hexdigest()
+
+
+def file_facts(name, content):
+    """Weights are known by their SHA-256, and small files by the name that git gives them."""
+    facts = {"rfilename": name, "size": len(content)}
+    if name.endswith(".safetensors"):
+        sha256 = hashlib.sha256(content).hexdigest()
+        facts["lfs"] = {"sha256": sha256, "size": len(content), "pointerSize": 132}
+        content = f"oid sha256:{sha256}".encode()
+    return facts | {"blobId": hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -32,7 +44,10 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(content), **dict(headers)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command != "HEAD":
+        if self.command == "GET" and self.server.stalled and len(content) > 100_000:
+            self.server.stalled.set()
+            self.rfile.read(1)  # Returns when the client has gone.
+        elif self.command != "HEAD":
             self.wfile.write(content if sent is None else sent)
 
     def refuse(self, status, code):
@@ -43,22 +58,38 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(self.path)
         if (name := self.path.removeprefix("/files/")) in hub.files:
             return self.answer(hub.files[name], sent=hub.tamper(name, hub.files[name]))
+        if match := re.fullmatch(r"/api/models/([^/]+/[^/?]+)(\?.*)?", self.path):
+            return self.describe(match[1])
         if not (match := re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path)):
             return self.answer({}, 404)
         repo, revision, name = match.groups()
         if repo in hub.gated:
             return self.refuse(403, "GatedRepo")
-        if repo not in hub.repos or (hub.private.get(repo) and not self.is_owner()):
+        if self.is_hidden(repo):
             return self.refuse(401, "RepoNotFound")
         if revision not in ("main", hub.commit(repo)):
             return self.refuse(404, "RevisionNotFound")
         if name not in hub.repos[repo]:
             return self.refuse(404, "EntryNotFound")
         content = hub.repos[repo][name]
-        headers = {"X-Repo-Commit": hub.commit(repo), "ETag": hashlib.sha256(content).hexdigest()}
+        facts = file_facts(name, content)
+        etag = facts["lfs"]["sha256"] if "lfs" in facts else facts["blobId"]
+        headers = {"X-Repo-Commit": hub.commit(repo), "ETag": etag}
         return self.answer(content, headers=headers, sent=hub.tamper(name, content))
 
     do_HEAD = do_GET
+
+    def describe(self, repo):
+        hub = self.server
+        if self.is_hidden(repo):
+            return self.refuse(401, "RepoNotFound")
+        files = {".gitattributes": b"*.safetensors filter=lfs"} | hub.repos[repo]
+        facts = {"id": repo, "private": bool(hub.private.get(repo)), "sha": hub.commit(repo)}
+        return self.answer(facts | {"siblings": [file_facts(*file) for file in files.items()]})
+
+    def is_hidden(self, repo):
+        hub = self.server
+        return repo not in hub.repos or (hub.private.get(repo) and not self.is_owner())
 
     def is_owner(self):
         return self.headers.get("Authorization") == "Bearer owner"
@@ -79,10 +110,10 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/api/repos/create":
             asked = json.loads(body)
             repo = f"{asked['organization']}/{asked['name']}"
-            hub.repos.setdefault(repo, {})
-            hub.private.setdefault(
-                repo, asked.get("private") or asked.get("visibility") == "private"
-            )
+            if repo in hub.repos:
+                return self.answer({"error": "It exists", "url": f"{hub.url}/{repo}"}, 409)
+            hub.repos[repo] = {}
+            hub.private[repo] = asked.get("private") or asked.get("visibility") == "private"
             return self.answer({"url": f"{hub.url}/{repo}"})
         if "/preupload/" in self.path:
             paths = [file["path"] for file in json.loads(body)["files"]]
@@ -98,6 +129,8 @@ class Handler(BaseHTTPRequestHandler):
         repo = re.fullmatch(r"/api/models/(.+)/commit/main", self.path)[1]
         for line in map(json.loads, body.splitlines()):
             file = line["value"]
+            if file.get("parentCommit") not in (None, hub.commit(repo)):
+                return self.answer({"error": "A commit has happened since"}, 412)
             if line["key"] == "file":
                 hub.repos[repo][file["path"]] = base64.b64decode(file["content"])
             elif line["key"] == "lfsFile":

@@ -44,7 +44,12 @@ def push(
     repository: Annotated[
         str, typer.Argument(help="On the Hugging Face Hub. With all: OWNER.", metavar="OWNER/REPO")
     ],
-    public: Annotated[bool, option("A new repository is private without it.", "--public")] = False,
+    public: Annotated[
+        bool, option("Make a new repository public, or allow one that is.", "--public")
+    ] = False,
+    overwrite: Annotated[
+        bool, option("Replace another model's files there.", "--overwrite")
+    ] = False,
     json: flags.Json = False,
 ) -> None:
     """Upload a model's config, weights and card."""

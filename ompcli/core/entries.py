@@ -1,12 +1,14 @@
 """A zoo entry, its figures, and what the zoo's functions return."""
 
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, model_validator
 
 from ompcli.core.radius import format_radius
 from ompcli.core.results import Row
+
+Visibility = Literal["public", "private"]
 
 
 class Figure(BaseModel):
@@ -90,3 +92,5 @@ class Pulled(BaseModel):
 
 class Pushed(BaseModel):
     models: list[str]
+    visibility: dict[str, Visibility]
+    """Who can see each of those repositories."""

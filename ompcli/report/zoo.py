@@ -76,4 +76,4 @@ def _pulled(result: Pulled) -> RenderableType:
 
 @render.register
 def _pushed(result: Pushed) -> RenderableType:
-    return Group(*(Text(f"Pushed {name}") for name in result.models))
+    return Group(*(Text(f"Pushed {name} ({seen})") for name, seen in result.visibility.items()))
