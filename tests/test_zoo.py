@@ -1,11 +1,15 @@
 import json
+import os
 import shlex
 import shutil
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard, constants, file_download
 
 import ompcli
 from helpers import NETWORK, OMP, WCA
@@ -93,7 +97,7 @@ def test_push_pull_and_attack(hub, cli, tiny, monkeypatch):
     run = ompcli.train(data=tiny, epochs=1).run
     with (run / "README.md").open("a") as card:
         card.write("\nMy own words.\n")
-    assert cli("zoo push", run, "me/mine").out.endswith("Pushed hf://me/mine\n")
+    assert cli("zoo push", run, "me/mine").out.endswith("Pushed hf://me/mine (private)\n")
     files = hub.repos["me/mine"]
     assert (set(files), hub.private["me/mine"]) == (
         {"README.md", "config.json", "model.safetensors"},
@@ -186,12 +190,130 @@ def test_a_pull_that_fails_says_why_and_leaves_the_cache_clean(
 def test_a_bad_update_leaves_the_cached_model_usable(hub, monkeypatch):
     ompcli.zoo_push(OMP, "me/model")
     ompcli.zoo_pull("hf://me/model")
-    ompcli.zoo_push(WCA, "me/model")
+    ompcli.zoo_push(WCA, "me/model", overwrite=True)
     hub.tamper = FAULTS["wrong hash"]
     with pytest.raises(ompcli.OmpError, match="wrong hash"):
         ompcli.zoo_pull("hf://me/model")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert clean_accuracy("hf://me/model") == clean_accuracy(OMP)
+
+
+def test_a_public_repository_needs_public(hub, cli):
+    hub.repos["me/open"], hub.private["me/open"] = {}, False
+    for more in ("", "--overwrite"):
+        status, _, err = cli(f"zoo push {OMP} me/open {more}")
+        assert (status, hub.repos["me/open"], hub.blobs) == (2, {}, {})
+        assert "is public: add --public" in err
+    assert cli(f"zoo push {OMP} me/open --public --json").json == {
+        "models": ["hf://me/open"],
+        "visibility": {"hf://me/open": "public"},
+    }
+
+
+def test_a_private_repository_stays_private_and_is_called_so(hub):
+    ompcli.zoo_push(OMP, "me/model")
+    assert ompcli.zoo_push(OMP, "me/model", public=True).visibility == {"hf://me/model": "private"}
+    assert hub.private["me/model"]
+
+
+@pytest.mark.parametrize(
+    ("keeps_ours", "file", "message"),
+    [
+        (True, "model.safetensors", "a different model"),
+        (True, "README.md", "README.md that differs"),
+        (True, "config.json", "config.json that differs"),
+        (False, "README.md", "other files"),
+        (False, "pytorch_model.bin", "other files"),
+    ],
+)
+def test_only_overwrite_replaces_what_others_put_there(keeps_ours, file, message, hub, cli):
+    ompcli.zoo_push(OMP, "me/model")
+    ours = hub.repos["me/model"]
+    theirs = (ours if keeps_ours else {}) | {file: b"theirs"}
+    hub.repos["me/model"] = dict(theirs)
+    status, _, err = cli(f"zoo push {OMP} me/model")
+    assert (status, hub.repos["me/model"]) == (2, theirs)
+    assert message in err
+    assert cli(f"zoo push {OMP} me/model --overwrite").status == 0
+    assert hub.repos["me/model"] == theirs | ours
+
+
+def test_ones_own_card_can_be_updated(hub):
+    shutil.copytree(zoo_folders()[OMP], "mine")
+    ompcli.zoo_push("mine", "me/model")
+    Path("mine/README.md").write_text("New words.")
+    ompcli.zoo_push("mine", "me/model")
+    assert b"New words." in hub.repos["me/model"]["README.md"]
+
+
+def test_push_all_checks_every_repository_first(hub, cli):
+    last = f"me/{BUNDLED[-1].name}"
+    hub.repos[last], hub.private[last] = {}, False
+    assert f"{last} is public" in cli("zoo push all me").err
+    assert (hub.repos, hub.blobs) == ({last: {}}, {})
+
+
+@pytest.mark.parametrize("existed", [False, True])
+def test_a_repository_that_changes_after_the_check_is_left_alone(existed, hub):
+    if existed:
+        hub.repos["me/model"], hub.private["me/model"] = {}, True
+
+    def intrude(event):
+        hub.repos["me/model"] = {"README.md": b"theirs"}
+
+    with pytest.raises(ompcli.OmpError, match="was changed during the push"):
+        ompcli.zoo_push(OMP, "me/model", progress=intrude)
+    assert hub.repos["me/model"] == {"README.md": b"theirs"}
+
+
+@pytest.mark.parametrize("symlinks", [True, False])
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_damaged_cached_file_is_fetched_again(name, symlinks, hub, monkeypatch):
+    monkeypatch.setattr(file_download, "are_symlinks_supported", lambda *_: symlinks)
+    ompcli.zoo_push(OMP, "me/model")
+    file, whole = ompcli.zoo_pull("hf://me/model").folder / name, hub.repos["me/model"][name]
+    assert file.is_symlink() == symlinks
+    for damaged in (whole[:100], whole[:-1] + b" "):
+        file.write_bytes(damaged)
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            with pytest.raises(ompcli.OmpError, match="is damaged"):
+                ompcli.zoo_pull("hf://me/model")
+        ompcli.zoo_pull("hf://me/model")
+        assert file.read_bytes() == whole
+
+
+def test_a_bad_first_download_is_refused_without_symlinks(hub, monkeypatch):
+    monkeypatch.setattr(file_download, "are_symlinks_supported", lambda *_: False)
+    ompcli.zoo_push(OMP, "me/model")
+    hub.tamper = FAULTS["wrong hash"]
+    with pytest.raises(ompcli.OmpError, match="wrong hash"):
+        ompcli.zoo_pull("hf://me/model")
+    assert cached_files() == []
+
+
+@pytest.mark.parametrize(
+    ("name", "leftover"), [("hf://me/model", "*.incomplete"), (NAME, "download.pth")]
+)
+def test_the_next_pull_removes_what_a_killed_one_left(name, leftover, hub):
+    for repository in ("me/model", "me/other"):
+        ompcli.zoo_push(OMP, repository)
+    hub.files[FILE], hub.stalled = bytes(2**20), threading.Event()
+    places = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    quiet = {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, "-m", "ompcli", "zoo", "pull", name]
+    with subprocess.Popen(command, env=os.environ | places | quiet) as process:
+        try:
+            assert hub.stalled.wait(120)
+            hub.stalled = None
+            while not list(Path().rglob(leftover)):
+                assert process.poll() is None
+            ompcli.zoo_pull("hf://me/other")
+            assert list(Path().rglob(leftover)), "a download that is under way must stay"
+        finally:
+            process.kill()
+    ompcli.zoo_pull("hf://me/other")
+    assert not list(Path().rglob(leftover))
 
 
 def test_a_push_without_a_token(hub, cli, monkeypatch):

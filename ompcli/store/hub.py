@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ompcli.core.errors import InputError, OmpError, first_line
-from ompcli.core.files import cache_lock
+from ompcli.core.files import cache_folder, write_text
+from ompcli.store.downloads import downloading
 from ompcli.store.folder import load_folder, read_config
 from ompcli.store.weights import check_not_text, file_hashes
 from ompcli.store.zoo import CARD, CONFIG, WEIGHTS
@@ -27,23 +28,20 @@ def parse_repository(reference: str) -> tuple[str, str | None]:
 
 def fetch_folder(reference: str, sha256: str | None = None) -> Path:
     """Return a repository's model folder in the Hub's cache. A failure adds nothing to it."""
-    from huggingface_hub import constants, errors, hf_hub_download  # Slow to import.
+    from huggingface_hub import constants, errors  # Slow to import.
 
     repository, revision = parse_repository(reference)
     name = SCHEME + reference.removeprefix(SCHEME)
     cached = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
-    with cache_lock(cached.name), _undone_on_failure(cached), explained(name):
-        folder = Path(hf_hub_download(repository, CONFIG, revision=revision)).parent
+    with downloading(cached.name), _undone_on_failure(cached), explained(name):
+        folder = _fetch_file(repository, CONFIG, revision).parent
         read_config(folder, name)  # Before the weights of a model that is not ours are fetched.
-        commit, weights = folder.name, folder / WEIGHTS
-        damaged = weights.is_file() and not _is_whole(weights, None)
-        hf_hub_download(repository, WEIGHTS, revision=commit, force_download=damaged)
-        check_not_text(weights, f"{name}/{WEIGHTS}")
-        if not _is_whole(weights, sha256):
+        weights = _fetch_file(repository, WEIGHTS, folder.name)
+        if sha256 and file_hashes(weights)["sha256"] != sha256:
             raise OmpError(f"the weights of {name} have the wrong hash, and were not kept")
         load_folder(folder, name)
         with suppress(errors.EntryNotFoundError):
-            hf_hub_download(repository, CARD, revision=commit)
+            _fetch_file(repository, CARD, folder.name)
     return folder
 
 
@@ -74,7 +72,10 @@ def explained(name: str) -> Iterator[None]:
     except errors.EntryNotFoundError:
         raise InputError(f"{name} is not an ompcli model: it lacks {CONFIG} or {WEIGHTS}") from None
     except Exception as error:  # The client passes on those of its HTTP library.
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (409, 412):
+            raise OmpError(f"{name} was changed during the push: run the command again") from None
+        if status in (401, 403):
             raise InputError(
                 f"the Hub refuses you access to {name}: log in with hf auth login, "
                 "with a token that allows it"
@@ -84,11 +85,45 @@ def explained(name: str) -> Iterator[None]:
         ) from None
 
 
-def _is_whole(weights: Path, sha256: str | None) -> bool:
-    # The cache links to a blob that is named after the hash which the Hub gave.
-    given = weights.readlink().name if weights.is_symlink() else ""
-    wanted = {sha256, given if re.fullmatch(r"[0-9a-f]{64}", given) else None} - {None}
-    return wanted <= {file_hashes(weights)["sha256"]}
+def _fetch_file(repository: str, filename: str, revision: str | None) -> Path:
+    """Return a file in the Hub's cache. One that lacks the Hub's hash for it is fetched again."""
+    from huggingface_hub import constants, hf_hub_download
+
+    file = Path(hf_hub_download(repository, filename, revision=revision))
+    expected = _expected_hash(repository, file)
+    if expected is None or expected in file_hashes(file).values():
+        return file
+    name = f"{SCHEME}{repository}/{filename}"
+    if constants.HF_HUB_OFFLINE:
+        raise OmpError(f"the cached {name} is damaged: unset HF_HUB_OFFLINE, to fetch it again")
+    file.unlink()  # Without symlinks, some releases of the client never replace a cached file.
+    hf_hub_download(repository, filename, revision=file.parent.name, force_download=True)
+    if expected not in file_hashes(file).values():
+        if filename == WEIGHTS:
+            check_not_text(file, name)
+        raise OmpError(f"{name} has the wrong hash, and was not kept: try again")
+    return file
+
+
+def _expected_hash(repository: str, file: Path) -> str | None:
+    """Return the Hub's hash of a cached file, or None if that cannot be learnt.
+
+    The cache links to a blob that is named after it. Without symlinks the cache does not keep
+    it, so the Hub is asked once and its answer is kept for use offline.
+    """
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    commit, given = file.parent.name, ""
+    kept = cache_folder() / "hub-hashes" / repository / commit / file.name
+    if file.is_symlink():
+        given = file.readlink().name
+    elif kept.is_file():
+        given = kept.read_text(encoding="utf-8")
+    else:
+        with suppress(Exception):  # A cached model needs no network, whatever the client raises.
+            url = hf_hub_url(repository, file.name, revision=commit)
+            write_text(kept, given := get_hf_file_metadata(url).etag or "")
+    return given if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", given) else None
 
 
 @contextmanager

@@ -5,15 +5,15 @@ import re
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from ompcli.core.entries import Pulled, Source, ZooEntry
 from ompcli.core.errors import InputError, OmpError, first_line
-from ompcli.core.files import cache_folder, cache_lock, write_text
+from ompcli.core.files import cache_lock, write_text
 from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.defences import defence_of
 from ompcli.store.authors import load_checkpoint
 from ompcli.store.card import model_card
+from ompcli.store.downloads import downloading
 from ompcli.store.folder import load_folder, save_folder
 from ompcli.store.hub import SCHEME, fetch_folder
 from ompcli.store.weights import check_not_text, file_hashes
@@ -94,7 +94,7 @@ def zoo_import(file: str | Path, *, name: str | None = None, progress: Progress 
 
 def _converted(entry: ZooEntry, source: Source, progress: Progress) -> Path:
     folder = pulled_folder(entry.name)
-    with cache_lock(entry.name):
+    with downloading(entry.name) as scratch:
         if (folder / CONFIG).is_file():
             try:
                 load_folder(folder)
@@ -104,12 +104,11 @@ def _converted(entry: ZooEntry, source: Source, progress: Progress) -> Path:
         url = str(source.url)
         if mirror := os.environ.get("OMPCLI_MIRROR"):
             url = f"{mirror.rstrip('/')}/{url.rpartition('/')[2]}"
-        with TemporaryDirectory(dir=cache_folder()) as scratch:
-            _download(url, file := Path(scratch, "download.pth"), progress)
-            check_not_text(file, url)
-            if not _matches(source, file_hashes(file)):
-                raise OmpError(f"{url} has the wrong hash, and was not kept: try again")
-            return _convert(file, entry)
+        _download(url, file := scratch / "download.pth", progress)
+        check_not_text(file, url)
+        if not _matches(source, file_hashes(file)):
+            raise OmpError(f"{url} has the wrong hash, and was not kept: try again")
+        return _convert(file, entry)
 
 
 def _download(url: str, file: Path, progress: Progress) -> None:
