@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from ompcli.core.errors import InputError, unknown
 from ompcli.core.radius import Radii, format_radius
-from ompcli.core.specs import DRAWS, SMALLEST_IMAGE, Activation, Loss, Norm
+from ompcli.core.specs import DRAWS, SMALLEST_IMAGE, Activation, Loss, Norm, Optimiser
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -64,7 +64,7 @@ class TrainOptions(CommonOptions, total=False):
     recipe: Annotated[Literal["fast", "paper"], Field(default="fast")]
     epochs: Annotated[Count | None, Unset]
     lr: Annotated[Positive | None, Unset]
-    optimiser: Annotated[Literal["muon", "sgd", "adam"] | None, Unset]
+    optimiser: Annotated[Optimiser | None, Unset]
     activation: Annotated[Activation | None, Unset]
     augment: Annotated[Literal["crop-flip", "crop", "none"] | None, Unset]
     image_size: Annotated[Side | None, Unset]

@@ -11,6 +11,7 @@ DRAWS = 50
 Norm = Literal["linf", "l2"]
 Loss = Literal["margin", "ce"]
 Activation = Literal["relu", "silu"]
+Optimiser = Literal["muon", "sgd", "adam", "lamb"]
 Side = Annotated[int, Field(ge=1, le=4096)]
 
 
