@@ -1,4 +1,5 @@
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from ompcli.defences import build_network, defence_of
 from ompcli.defences.base import CLEAN, Batch
 from ompcli.defences.omp import omp_layer
 from ompcli.models.frozen import classifier
+from plugins import install
 
 
 @pytest.mark.parametrize("position", "abc")
@@ -59,3 +61,31 @@ def test_the_loss_is_the_papers(layer):
     ]
     (loss,) = defence_of(model).losses(net, batch, CLEAN)
     torch.testing.assert_close(loss, entropy + 0.1 * sum(product**2 for product in products))
+
+
+@pytest.mark.parametrize("name", ARCHS)
+def test_an_architectures_facts_are_true(name):
+    arch, net = ARCHS[name], build_network(config(name))
+    layers = dict(net.layers.named_children())
+    assert {arch.first, arch.middle, arch.first_activation} <= layers.keys()
+    assert net.width == arch.width == layers[arch.first].out_channels
+
+
+@pytest.mark.parametrize(
+    ("options", "source", "message"),
+    [
+        ("", "ARCH = 1 / 0", "cannot be imported from"),
+        ("", "ARCH = 3", "is no architecture"),
+        ("", "ARCH = Arch(lambda *_: {}, Schedule(1, 0.1, 8))", "has no classifier"),
+        ("--omp a", "ARCH = Arch(dict, Schedule(1, 0.1, 8))", "names no layer for --omp a"),
+        ("--recipe paper", "ARCH = Arch(dict, Schedule(1, 0.1, 8))", "have no recipe"),
+    ],
+)
+def test_a_faulty_plug_in_gets_one_line(options, source, message, cli, tiny, monkeypatch, tmp_path):
+    Path(f"{tmp_path.name}.py").write_text(f"from ompcli.archs.base import *\n{source}")
+    points = f'{{"ompcli.archs" = {{mine = "{tmp_path.name}:ARCH"}}}}'
+    Path("pyproject.toml").write_text(f'[project]\nname = "mine"\nentry-points = {points}')
+    install(tmp_path, monkeypatch)
+    status, _, err = cli(f"train --arch mine --data {tiny} {options}")
+    assert (status, err.count("\n")) == (2, 1)
+    assert message in err

@@ -2,13 +2,12 @@ import re
 import shlex
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import torch
 
 from helpers import NETWORK, write_photos
-from ompcli import defences
+from plugins import install
 
 ROOT = Path(__file__).parents[1]
 
@@ -51,21 +50,26 @@ def test_from_photos_to_a_label(cli):
 def test_a_defence_from_another_package(cli, monkeypatch):
     example = ROOT / "examples/jitter"
     assert blocks("docs/defences.md", "python") == [(example / "ompcli_jitter.py").read_text()]
-    # What pip leaves of the package, in a folder of this test's own.
-    groups = tomllib.loads((example / "pyproject.toml").read_text())["project"]["entry-points"]
-    (installed := Path("site/ompcli_jitter-1.0.dist-info")).mkdir(parents=True)
-    (installed / "METADATA").write_text("Name: ompcli-jitter\nVersion: 1.0\n")
-    lines = [
-        f"[{group}]\n{k} = {v}\n" for group, points in groups.items() for k, v in points.items()
-    ]
-    (installed / "entry_points.txt").write_text("".join(lines))
-    monkeypatch.syspath_prepend(example)
-    monkeypatch.syspath_prepend(installed.parent.resolve())
-    monkeypatch.setattr(defences, "_registered", defences._registered.__wrapped__)
+    install(example, monkeypatch)
     more = {"train": "--limit 4", "attack": "--limit 1 --draws 2", "export": "--limit 4"}
     exported = run_commands(cli, blocks("docs/defences.md", "sh")[0], more)
     assert "Jitter" in exported.out
     assert "noise-free graph" in exported.out
+
+
+def test_an_architecture_from_another_package(cli, monkeypatch):
+    example, page = ROOT / "examples/plainnet", "docs/architectures.md"
+    assert blocks(page, "python") == [(example / "ompcli_plainnet.py").read_text()]
+    install(example, monkeypatch)
+    more = {"train": "--limit 1000", "attack": "--json", "export": "--limit 100 --json"}
+    training, attacking, exporting = blocks(page, "sh")[0].splitlines()
+    assert "plainnet, OMP at middle, 3 paths" in run_commands(cli, training, more).out
+    (row,) = run_commands(cli, attacking, more).json["results"]
+    assert row["robust_accuracy"] <= row["clean_accuracy"]
+    exported = run_commands(cli, exporting, more).json
+    assert exported["clean_accuracy"] == exported["torch_clean_accuracy"] > 0.25
+    assert cli("inspect --limit 2 --plot maps.png").status == 0
+    assert Path("maps.png").is_file()
 
 
 def test_every_link_leads_somewhere():

@@ -1,57 +1,51 @@
 """The architectures, by name."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-
 from torch import nn
 
-from ompcli.archs.layers import Layers, Normalise, initialise, replace_layers
+from ompcli.archs.base import Arch
+from ompcli.archs.layers import CLASSIFIER, Classifier, Layers, Normalise, replace_layers
 from ompcli.archs.libraries import find_foreign, is_foreign
-from ompcli.archs.resnet import resnet
-from ompcli.archs.vgg import vgg
-from ompcli.core.errors import unknown
+from ompcli.archs.resnet import RESNETS
+from ompcli.archs.vgg import VGGS
+from ompcli.core.entry_points import load_entry_point
+from ompcli.core.errors import InputError
 from ompcli.core.specs import ModelConfig
 
-
-@dataclass(frozen=True)
-class Arch:
-    family: str
-    layers: Callable[[int, int], Layers]
-    """Takes the numbers of channels and of classes."""
-    middle: str
-    """The layer that the paper calls the middle (A.2)."""
-
-
-ARCHS = {
-    "vgg11": Arch("vgg", partial(vgg, (1, 1, 2, 2, 2)), "conv2"),
-    "vgg13": Arch("vgg", partial(vgg, (2, 2, 2, 2, 2)), "conv3"),
-    "vgg16": Arch("vgg", partial(vgg, (2, 2, 3, 3, 3)), "conv3"),
-    "vgg19": Arch("vgg", partial(vgg, (2, 2, 4, 4, 4)), "conv3"),
-    "resnet18": Arch("resnet", partial(resnet, (64, 128, 256, 512), 2, True), "block2_2"),
-    "resnet20": Arch("resnet", partial(resnet, (16, 32, 64), 3, False), "block2_2"),
-    "resnet32": Arch("resnet", partial(resnet, (16, 32, 64), 5, False), "block2_2"),
-}
+ARCHS = VGGS | RESNETS
 
 
 def find_arch(name: str) -> Arch:
-    if name not in ARCHS:
-        raise unknown("architecture", name, [*ARCHS, "timm:NAME", "torchvision:NAME"])
-    return ARCHS[name]
+    """Return one of our architectures, or one that an installed package has registered."""
+    if name in ARCHS:
+        return ARCHS[name]
+    ours = [*ARCHS, "timm:NAME", "torchvision:NAME"]
+    arch = load_entry_point("ompcli.archs", "architecture", name, ours)
+    if not isinstance(arch, Arch):
+        raise InputError(f"the entry point '{name}' is no architecture: point it at an Arch")
+    return arch
 
 
 def build_layers(config: ModelConfig, pretrained: bool = False) -> Layers:
     """Return the model's layers before any defence has changed them.
 
-    Their weights are fresh, but for a foreign backbone's with `pretrained`.
+    Their weights are fresh, but for a library's backbone with `pretrained`.
     """
-    inputs = config.preprocessing
+    inputs, classes = config.preprocessing, len(config.classes)
     if is_foreign(config.arch):
-        layers = find_foreign(config.arch).layers(len(config.classes), pretrained)
+        layers = find_foreign(config.arch, inputs.shape[1:]).layers(classes, pretrained)
     else:
-        whole = nn.ModuleDict(find_arch(config.arch).layers(inputs.channels, len(config.classes)))
-        initialise(whole)
+        whole = nn.ModuleDict(find_arch(config.arch).layers(inputs.channels, classes))
         if config.activation == "silu":
             replace_layers(whole, nn.ReLU, lambda _: nn.SiLU())
         layers = dict(whole.items())
+        if list(layers)[-1:] != [CLASSIFIER] or not isinstance(layers[CLASSIFIER], Classifier):
+            raise InputError(
+                f"{config.arch} has no classifier: end its layers with a Classifier "
+                f"named '{CLASSIFIER}'"
+            )
     return {"normalise": Normalise(inputs.mean, inputs.std), **layers} if inputs.mean else layers
+
+
+def feature_width(name: str) -> int | None:
+    """Return `Arch.width`. A library's network states none."""
+    return None if is_foreign(name) else find_arch(name).width

@@ -9,7 +9,10 @@ from torch.nn import functional
 
 Layer = TypeVar("Layer", bound=nn.Module)
 Layers = dict[str, nn.Module]
-"""An architecture: named layers, run in order. The last is always the classifier, "linear"."""
+"""An architecture: named layers, run in order. The last is always the classifier."""
+CLASSIFIER = "linear"
+BACKBONE = "backbone"
+"""The layer that holds all of a library's network but its classifier."""
 
 
 class Normalise(nn.Module):
@@ -140,6 +143,12 @@ def initialise(module: nn.Module) -> None:
                 nn.init.zeros_(layer.bias)
         elif isinstance(layer, nn.Linear):
             layer.reset_parameters()
+
+
+def initialised(layers: Layers) -> Layers:
+    """Return the layers after `initialise`."""
+    initialise(nn.ModuleDict(layers))
+    return layers
 
 
 def replace_layers(root: nn.Module, kind: type[Layer], make: Callable[[Layer], nn.Module]) -> None:

@@ -1,43 +1,50 @@
 """Networks from timm and torchvision."""
 
+import functools
 import re
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
+import torch
 from torch import nn
 
-from ompcli.archs.layers import Classifier, Layers
+from ompcli.archs.layers import BACKBONE, CLASSIFIER, Classifier, Layers
 from ompcli.core.errors import InputError, OmpError, did_you_mean, first_line, needing
 from ompcli.core.specs import Preprocessing
 
+_SHAPE_ERRORS = (AssertionError, RuntimeError, TypeError, ValueError)
+
 
 def is_foreign(name: object) -> bool:
+    """Whether a name is that of a library's network."""
     return isinstance(name, str) and name.startswith(("timm:", "torchvision:"))
 
 
 @dataclass(frozen=True)
 class Foreign:
-    """A library's network, and what its pretrained weights expect."""
+    """A library's network, and the images that it is built for."""
 
     name: str
     preprocessing: Preprocessing
+    pretrained_side: int
+    """The side of the images that its weights were trained on."""
 
     def build(self, pretrained: bool) -> nn.Module:
-        """Return the network. It takes normalised images."""
+        """Return the network, resized if it has a fixed input size. It takes normalised images."""
         library, _, name = self.name.partition(":")
+        size = self.preprocessing.shape[1:]
         try:
-            if library == "timm":
-                return _timm().create_model(name, pretrained=pretrained)
-            from torchvision import models
-
-            if not pretrained and name in ("googlenet", "inception_v3"):
-                # These two are laid out otherwise when they come with weights.
-                return models.get_model(name, transform_input=True, init_weights=False)
-            return models.get_model(name, weights="DEFAULT" if pretrained else None)
+            return (_from_timm if library == "timm" else _from_torchvision)(name, size, pretrained)
         except Exception as error:  # Each library, and its downloader, has errors of its own.
+            side, reason = self.pretrained_side, first_line(error)
+            if isinstance(error, _SHAPE_ERRORS) and size != (side, side):
+                raise InputError(
+                    f"{library} cannot build {name} for {size[0]}x{size[1]} images ({reason}): "
+                    f"give --image-size {side}"
+                ) from None
             raise OmpError(
-                f"cannot get the weights of {self.name} ({first_line(error)}): "
-                "check the network connection"
+                f"cannot get the weights of {self.name} ({reason}): check the network connection"
             ) from None
 
     def layers(self, classes: int, pretrained: bool) -> Layers:
@@ -45,16 +52,17 @@ class Foreign:
         backbone = self.build(pretrained)
         if self.name.startswith("timm:"):
             backbone.reset_classifier(0)  # type: ignore[operator]
-            features = getattr(backbone, "head_hidden_size", backbone.num_features)
-            return {"backbone": backbone, "linear": Classifier(features, classes)}  # type: ignore[arg-type]
+            features = getattr(backbone, "head_hidden_size", None) or backbone.num_features
+            return {BACKBONE: backbone, CLASSIFIER: Classifier(features, classes)}  # type: ignore[arg-type]
         place, last = [item for item in backbone.named_modules() if _has_weights(item[1])][-1]
         if not isinstance(last, nn.Linear) or hasattr(backbone, "aux_logits"):
             raise InputError(f"{self.name} has no single linear classifier: choose another --arch")
         backbone.set_submodule(place, nn.Identity())
-        return {"backbone": backbone, "linear": Classifier(last.in_features, classes)}
+        return {BACKBONE: backbone, CLASSIFIER: Classifier(last.in_features, classes)}
 
 
-def find_foreign(reference: str) -> Foreign:
+def find_foreign(reference: str, size: tuple[int, int] | None = None) -> Foreign:
+    """Return timm:NAME or torchvision:NAME for images of this size, by default its own."""
     library, _, name = reference.partition(":")
     if library == "timm":
         timm = _timm()
@@ -65,7 +73,7 @@ def find_foreign(reference: str) -> Foreign:
             raise _unknown(reference, timm.list_pretrained())
         facts = timm.get_pretrained_cfg(name)
         side, crop, method = facts.input_size[-1], min(1, facts.crop_pct), facts.interpolation
-        mode = facts.crop_mode or "center"
+        mode: Any = facts.crop_mode or "center"
     else:
         from torchvision import models
 
@@ -74,10 +82,11 @@ def find_foreign(reference: str) -> Foreign:
         facts = models.get_model_weights(name).DEFAULT.transforms()
         side, method = facts.crop_size[0], facts.interpolation.value
         crop, mode = side / facts.resize_size[0], "center"
+    height, width = size or (side, side)
     inputs = Preprocessing(
         channels=3,
-        height=side,
-        width=side,
+        height=height,
+        width=width,
         mean=facts.mean,
         std=facts.std,
         crop=crop,
@@ -85,7 +94,43 @@ def find_foreign(reference: str) -> Foreign:
         interpolation="bilinear" if method == "bilinear" else "bicubic",
         resizes=True,
     )
-    return Foreign(reference, inputs)
+    return Foreign(reference, inputs, side)
+
+
+def _from_timm(name: str, size: tuple[int, int], pretrained: bool) -> nn.Module:
+    resized = {"img_size": size[0] if size[0] == size[1] else size}
+    arguments = resized if _must_be_resized(name, size) else {}
+    return _timm().create_model(name, pretrained=pretrained, **arguments)
+
+
+@functools.cache
+def _must_be_resized(name: str, size: tuple[int, int]) -> bool:
+    """Whether a timm network refuses this size. Some that state a fixed size take others too."""
+    facts = _timm().get_pretrained_cfg(name)
+    if not facts.fixed_input_size or size == tuple(facts.input_size[1:]):
+        return False
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            _timm().create_model(name).eval()(torch.zeros(2, 3, *size))
+    except _SHAPE_ERRORS:
+        return True
+    return False
+
+
+def _from_torchvision(name: str, size: tuple[int, int], pretrained: bool) -> nn.Module:
+    from torchvision import models
+
+    if name.startswith("vit_"):
+        vit = models.get_model(name, image_size=size[0])
+        if pretrained:
+            state = models.get_model_weights(name).DEFAULT.get_state_dict(check_hash=True)
+            resize = models.vision_transformer.interpolate_embeddings
+            vit.load_state_dict(resize(size[0], vit.patch_size, state))
+        return vit
+    if not pretrained and name in ("googlenet", "inception_v3"):
+        # These two are laid out otherwise when they come with weights.
+        return models.get_model(name, transform_input=True, init_weights=False)
+    return models.get_model(name, weights="DEFAULT" if pretrained else None)
 
 
 def _has_weights(layer: nn.Module) -> bool:

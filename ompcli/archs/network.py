@@ -17,8 +17,10 @@ class Network(nn.Module):
     it, runs once for all paths. The tail, which is the layers after it, runs once for each.
     """
 
-    def __init__(self, layers: Layers) -> None:
+    def __init__(self, layers: Layers, width: int | None = None) -> None:
         super().__init__()
+        self.width = width
+        """The channels of the feature maps at full resolution, if the architecture states them."""
         self.layers = nn.Sequential(OrderedDict(layers))
         branches = [at for at, layer in enumerate(self.layers) if isinstance(layer, Paths)]
         self.has_paths = bool(branches)
@@ -37,12 +39,6 @@ class Network(nn.Module):
     def has_tail(self) -> bool:
         """Whether layers follow the branch. If none do, all paths cost about as much as one."""
         return self._cut < len(self.layers) - 1
-
-    @property
-    def width(self) -> int | None:
-        """The channels of the first feature map, which is the largest. None for a backbone."""
-        first = getattr(self.layers, "norm1", None)
-        return first.num_features if first else None
 
     @property
     def noise(self) -> Noise | None:

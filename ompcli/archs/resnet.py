@@ -1,9 +1,12 @@
 """ResNets for small images (He et al., 2016)."""
 
+from functools import partial
+
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ompcli.archs.layers import Classifier, GlobalPool, Layers
+from ompcli.archs.base import Arch, Schedule
+from ompcli.archs.layers import CLASSIFIER, Classifier, GlobalPool, Layers, initialised
 
 
 class PaddedShortcut(nn.Module):
@@ -57,4 +60,24 @@ def resnet(
         for block in range(1, depth + 1):
             layers[f"block{stage}_{block}"] = Block(channels, width, project)
             channels = width
-    return layers | {"pool": GlobalPool(), "linear": Classifier(channels, classes)}
+    return initialised(layers | {"pool": GlobalPool(), CLASSIFIER: Classifier(channels, classes)})
+
+
+def _arch(widths: tuple[int, ...], depth: int, *, project: bool, in_omp_paper: bool) -> Arch:
+    return Arch(
+        partial(resnet, widths, depth, project),
+        recipe=Schedule(44, 0.2, 128, "muon"),
+        paper_recipe=Schedule(350, 0.1, 512, milestones=(150 / 350, 250 / 350)),
+        width=widths[0],
+        first="conv1",
+        middle="block2_2",
+        first_activation="relu1",
+        in_omp_paper=in_omp_paper,
+    )
+
+
+RESNETS = {
+    "resnet18": _arch((64, 128, 256, 512), 2, project=True, in_omp_paper=False),
+    "resnet20": _arch((16, 32, 64), 3, project=False, in_omp_paper=True),
+    "resnet32": _arch((16, 32, 64), 5, project=False, in_omp_paper=True),
+}

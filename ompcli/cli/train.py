@@ -16,8 +16,8 @@ def train(
     arch: Annotated[
         str | None,
         option(
-            "resnet20 (default), resnet18 or 32, vgg11, 13, 16 or 19, or a pretrained timm:NAME "
-            "or torchvision:NAME.",
+            "resnet20 (default), resnet18 or 32, vgg11, 13, 16 or 19, a pretrained timm:NAME "
+            "or torchvision:NAME, or one that a package registers.",
             metavar="NAME",
         ),
     ] = None,
@@ -92,7 +92,7 @@ def train(
         int | None, option("Default: 7 for pgd, else 10.", metavar="N", panel=_RECIPE)
     ] = None,
     optimiser: Annotated[
-        str | None, option("muon, sgd or adam.", metavar="NAME", panel=_RECIPE)
+        str | None, option("muon, sgd, adam or lamb.", metavar="NAME", panel=_RECIPE)
     ] = None,
     activation: Annotated[
         str | None, option("silu or relu.", metavar="NAME", panel=_RECIPE)

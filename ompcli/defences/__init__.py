@@ -1,11 +1,9 @@
 """The defences, by the name that config.json gives them."""
 
-import functools
-from importlib.metadata import EntryPoint, entry_points
-
-from ompcli.archs import build_layers
+from ompcli.archs import ARCHS, build_layers, feature_width
 from ompcli.archs.network import Network
-from ompcli.core.errors import InputError, unknown
+from ompcli.core.entry_points import load_entry_point
+from ompcli.core.errors import InputError
 from ompcli.core.specs import ModelConfig
 from ompcli.defences.adv_bnn import AdvBnn
 from ompcli.defences.base import Combined, Defence, Plain
@@ -29,9 +27,10 @@ def find_baseline(name: str) -> type[Defence]:
     """Return one of our baselines, or a defence that an installed package has registered."""
     if name in BASELINES:
         return BASELINES[name]
-    if name not in _registered():
-        raise unknown("defence", name, [*BASELINES, *_registered()])
-    return _registered()[name].load()
+    kind = load_entry_point("ompcli.defences", "defence", name, BASELINES)
+    if not (isinstance(kind, type) and issubclass(kind, Defence)):
+        raise InputError(f"the entry point '{name}' is no defence: point it at a Defence class")
+    return kind
 
 
 def defence_of(config: ModelConfig) -> Defence:
@@ -47,10 +46,10 @@ def defence_of(config: ModelConfig) -> Defence:
 
 def build_network(config: ModelConfig, pretrained: bool = False) -> Network:
     """Return the network that a config describes. `pretrained` is `build_layers`'s."""
-    layers = build_layers(config, pretrained)
-    return Network(defence_of(config).modify(layers, config.preprocessing.shape))
+    layers = defence_of(config).modify(build_layers(config, pretrained), config.preprocessing.shape)
+    return Network(layers, feature_width(config.arch))
 
 
-@functools.cache
-def _registered() -> dict[str, EntryPoint]:
-    return {point.name: point for point in entry_points(group="ompcli.defences")}
+def is_built_in(config: ModelConfig) -> bool:
+    """Whether all of the network's code is ompcli's, and none a library's or a plug-in's."""
+    return config.arch in ARCHS and config.defences.keys() <= {*_COMPOSING, *BASELINES}

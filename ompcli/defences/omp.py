@@ -3,32 +3,39 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from ompcli.archs import find_arch
-from ompcli.archs.layers import Layers, PathBatchNorm, Paths, initialise, replace_layers
+from ompcli.archs.layers import (
+    BACKBONE,
+    CLASSIFIER,
+    Layers,
+    PathBatchNorm,
+    Paths,
+    initialise,
+    replace_layers,
+)
 from ompcli.archs.network import Network
 from ompcli.archs.resnet import Block
-from ompcli.core.errors import unknown
+from ompcli.core.errors import InputError, unknown
 from ompcli.defences.base import Batch, Defence
 
-_FIRST = "conv1"
-_PARTED = 0.6
-"""The share of a run after which paths that started parallel bear the whole penalty."""
+_PHASE_IN = 0.6
+"""The fraction of a run over which the penalty grows, if the paths start parallel."""
 
 
 def omp_layer(arch: str, position: str) -> str:
     """Return the layer that OMP-a, -b or -c replaces (A.2)."""
-    return find_arch(arch).middle if position == "b" else {"a": _FIRST, "c": "linear"}[position]
-
-
-def can_start_close(layer: str, weight: float, peak_rate: float, steps: int) -> bool:
-    """Whether a run is long enough, at this penalty, to part paths that start together."""
-    return layer != _FIRST or weight * peak_rate * steps >= 4
+    if position == "c":
+        return CLASSIFIER
+    layer = find_arch(arch).first if position == "a" else find_arch(arch).middle
+    if layer is None:
+        raise InputError(f"{arch} names no layer for --omp {position}: use --omp c or --omp-at")
+    return layer
 
 
 class Omp(Defence):
@@ -40,11 +47,12 @@ class Omp(Defence):
     shared_statistics: bool = False
     """One set of BatchNorm statistics for all paths, as the authors had. It makes paths uneven."""
     close_start: bool = False
-    """Paths start out agreeing, which a tail that sees each image on one path learns sooner from.
+    """The paths start with similar outputs, which speeds up training on split batches.
 
-    A residual block starts as its shortcut. First convolutions start almost parallel, and the
-    penalty parts them gradually.
+    A path that is a residual block starts as its shortcut.
     """
+    parallel_start: bool = False
+    """The first layer's close start: almost equal weights, and a penalty that is phased in."""
     fixed: bool = False
     """The ablation of A.5: the paths keep their random weights."""
 
@@ -54,10 +62,17 @@ class Omp(Defence):
 
     @property
     def in_force_from(self) -> float:
-        return _PARTED if self._starts_parallel else 0.0
+        return _PHASE_IN if self.parallel_start else 0.0
+
+    def with_close_start(self, arch: str, peak_rate: float, steps: int) -> Self:
+        """Return the block with a close start, unless the run is too short to end orthogonal."""
+        is_first = self.layer != CLASSIFIER and self.layer == find_arch(arch).first
+        if is_first and self.weight * peak_rate * steps < 4:
+            return self
+        return self.model_copy(update={"close_start": True, "parallel_start": is_first})
 
     def modify(self, layers: Layers, shape: tuple[int, ...]) -> Layers:
-        sites = [name for name, layer in layers.items() if _weights(layer) and name != "backbone"]
+        sites = [name for name, layer in layers.items() if _weights(layer) and name != BACKBONE]
         if self.layer not in sites:
             raise unknown("layer", self.layer, sites)
         branch = Paths(self._fresh_path(layers[self.layer]) for _ in range(self.paths))
@@ -72,8 +87,8 @@ class Omp(Defence):
 
     def penalty(self, net: Network, batch: Batch) -> Tensor:
         terms = []
-        phase = torch.as_tensor(batch.done / _PARTED).clamp_max(1)
-        share = phase**4 if self._starts_parallel else 1.0
+        phase = torch.as_tensor(batch.done / _PHASE_IN).clamp_max(1)
+        share = phase**4 if self.parallel_start else 1.0
         for gram, across in _inner_products(net):
             # The term curves by 4 * weight * |W|^2, so wide layers would diverge at a high rate.
             # Each pair has its own cap: one long path must not free the others from the penalty.
@@ -90,17 +105,14 @@ class Omp(Defence):
         ]
         return {"max_cosine": max(cosines)}
 
-    @property
-    def _starts_parallel(self) -> bool:
-        return self.close_start and self.layer == _FIRST
-
     def _fresh_path(self, layer: nn.Module) -> nn.Module:
         path = copy.deepcopy(layer)
         if isinstance(path, nn.Conv2d | nn.Linear):
             path.register_parameter("bias", None)
         initialise(path)
-        if self._starts_parallel:
-            path.get_parameter("weight").data.mul_(0.1).add_(layer.get_parameter("weight").data)
+        if self.parallel_start:
+            for own, common in zip(_weights(path), _weights(layer), strict=True):
+                own.data.mul_(0.1).add_(common.data)
         elif self.close_start and isinstance(path, Block):
             nn.init.zeros_(path.body[-1].get_parameter("weight"))
         return path

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ompcli.archs.layers import Classifier, Layers, Stochastic, layers_of
+from ompcli.archs.layers import CLASSIFIER, Classifier, Layers, Stochastic, layers_of
 from ompcli.archs.network import Network
 from ompcli.defences.base import Batch, Defence
 
@@ -44,7 +44,7 @@ class SeSnn(Defence):
     def modify(self, layers: Layers, shape: tuple[int, ...]) -> Layers:
         *body, (_, last) = layers.items()
         assert isinstance(last, nn.Linear)
-        return dict(body) | {"gaussian": Gaussian(last.in_features), "linear": last}
+        return dict(body) | {"gaussian": Gaussian(last.in_features), CLASSIFIER: last}
 
     def penalty(self, net: Network, batch: Batch) -> Tensor:
         """Return the entropy that the features lack. A Gaussian's is ln(deviation) + a constant."""

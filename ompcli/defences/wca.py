@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ompcli.archs.layers import BatchNorm, Classifier, Layers, Noise, alternatives
+from ompcli.archs.layers import CLASSIFIER, BatchNorm, Classifier, Layers, Noise, alternatives
 from ompcli.archs.network import Network
 from ompcli.defences.base import Batch, Defence
 
@@ -87,7 +87,7 @@ class Wca(Defence):
         head["bottleneck_relu"] = nn.ReLU()
         head["noise"] = Anisotropic(self.features, self.trace) if full else Isotropic(self.features)
         classifier = Classifier if authors else AlignedClassifier
-        return dict(body) | head | {"linear": classifier(self.features, last.out_features)}
+        return dict(body) | head | {CLASSIFIER: classifier(self.features, last.out_features)}
 
     def penalty(self, net: Network, batch: Batch) -> Tensor:
         noise, factors = net.noise, net.logit_noise()

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from ompcli.archs.layers import alternatives
+from ompcli.archs.layers import BACKBONE, CLASSIFIER, alternatives
 from ompcli.archs.network import Network
+from ompcli.core.errors import InputError
 
 
 @torch.no_grad()
@@ -16,7 +17,7 @@ def inherit(net: Network, source: Network, *, classifier: bool) -> None:
     """
     theirs = dict(source.layers.named_children())
     for name, layer in net.layers.named_children():
-        if name not in theirs or (name == "linear" and not classifier):
+        if name not in theirs or (name == CLASSIFIER and not classifier):
             continue
         for new, old in zip(alternatives(layer), alternatives(theirs[name]), strict=False):
             tensors, trained = _tensors(new), _tensors(old)
@@ -26,6 +27,11 @@ def inherit(net: Network, source: Network, *, classifier: bool) -> None:
                     value = torch.atleast_2d(value)[0].expand_as(tensor)
                 if tensor.shape == value.shape:
                     tensor.copy_(value)
+                elif name == BACKBONE:
+                    raise InputError(
+                        f"the --init model's {key} is for images of another size: "
+                        "give the --image-size that it was trained with"
+                    )
 
 
 def _tensors(layer: nn.Module) -> dict[str, Tensor]:
