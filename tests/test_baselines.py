@@ -1,6 +1,8 @@
 """Each rival's own term against a closed form, and its way through the commands."""
 
+import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ from ompcli.defences.l2p import Injection
 from ompcli.defences.pni import Injected
 from ompcli.training.iaat import Iaat
 from ompcli.training.optimisers import Optimisers
-from ompcli.training.recipes import FAST_RECIPES
+from ompcli.training.recipes import Recipe
 from ompcli.training.trades import Trades
 
 RIVALS = [
@@ -64,6 +66,29 @@ def test_pni_weighs_the_clean_and_the_adversarial_loss_equally():
     )
 
 
+@pytest.mark.parametrize("name", ["pni", "l2p"])
+def test_the_adversary_attacks_the_predicted_labels_and_the_loss_takes_the_true(name):
+    attacked = []
+
+    class Watching(Perturb):
+        def __call__(self, net, batch):
+            attacked.append(batch.labels)
+            return batch.images
+
+    (net, _), data = linear_network(), batch((1, 4, 4))
+    logits = net(data.images)[0]
+    data.labels.copy_(1 - logits.argmax(1))
+    defence = defence_of(config(**{name: {}}))
+    net.unused = Injection(torch.Size([1]))  # L2P's own step needs some noise to reward.
+    *_, loss = defence.losses(net, data, Watching())
+    assert torch.equal(*attacked, logits.argmax(1))
+    torch.testing.assert_close(loss, functional.cross_entropy(logits, data.labels))
+
+
+def test_adv_bnns_alpha():
+    assert defence_of(config(**{"adv-bnn": {}})).alpha == 0.02
+
+
 def test_adv_bnns_term_is_the_kl_divergence_over_the_training_set():
     model = config(**{"adv-bnn": {"prior": 0.2, "alpha": 0.5}})
     net, prior, total = build_network(model), distributions.Normal(0.0, 0.2), 0
@@ -83,13 +108,15 @@ def test_l2p_rewards_noise_over_the_harmonic_series_in_a_step_of_its_own():
     losses = defence.losses(net, batch(done=0.25, epochs=10), CLEAN)
     first = next(losses)
     assert first.item() == pytest.approx(-1e-4 * features * 0.5 / (1 + 1 / 2 + 1 / 3), rel=1e-4)
-    optimisers = Optimisers(net, defence, FAST_RECIPES["resnet"], 100, False)
+    optimisers = Optimisers(net, defence, Recipe(10, 0.2, 128, optimiser="muon"), 100, False)
     before = {name: value.clone() for name, value in net.named_parameters()}
     first.backward()
     optimisers.step()
     moved = {name for name, value in net.named_parameters() if not torch.equal(value, before[name])}
     assert moved == {name for name in before if name.endswith("excess")}
-    assert all((layer.deviation() > 0.25).all() for layer in layers_of(net, Injection))
+    # Nesterov SGD's first step, at 0.1, on the slope of gamma / H(3) * sqrt(deviation) at 0.25.
+    step = 0.1 * 1.9 * 1e-4 / (1 + 1 / 2 + 1 / 3)
+    assert defence.measure(net)["mean_deviation"] - 0.25 == pytest.approx(step, rel=0.02)
     assert len(list(losses)) == 1
 
 
@@ -162,3 +189,26 @@ def test_a_rival_learns_resumes_and_exports(rival, tiny, device, monkeypatch):
     exported = ompcli.export("broken", device=device)
     assert exported.graph == ("noise-free" if "baseline" in rival else "deterministic")
     assert exported.clean_accuracy > 0.6
+
+
+@pytest.mark.parametrize(
+    ("name", "then"),
+    [
+        ("pni", {"attacked_labels": "true"}),
+        ("adv-bnn", {"alpha": 0.01}),
+        ("l2p", {"attacked_labels": "true", "noise_optimiser": "adam"}),
+    ],
+)
+def test_a_run_of_format_2_resumes_with_the_settings_of_its_time(name, then, tiny, monkeypatch):
+    def saved(model, plan, *_):
+        raise KeyboardInterrupt(plan.config.defences[name])
+
+    monkeypatch.setattr("ompcli.api.train._fit", saved)
+    with pytest.raises(KeyboardInterrupt) as today:
+        ompcli.train(baseline=name, data=tiny, out="old")
+    record = json.loads(Path("old/run.json").read_text())
+    assert record.pop("defences") == {name: today.value.args[0]}
+    Path("old/run.json").write_text(json.dumps(record | {"format_version": 2}))
+    with pytest.raises(KeyboardInterrupt) as resumed:
+        ompcli.train(out="old", resume=True)
+    assert resumed.value.args[0] == today.value.args[0] | then != today.value.args[0]

@@ -12,7 +12,7 @@ from ompcli.archs.network import Network
 from ompcli.defences.base import Batch, Defence
 
 _FIRST_DEVIATION = 0.01
-"""Below the prior's, which would drown fresh weights for most of a short run."""
+"""Below the prior's deviation, whose noise would outweigh fresh weights in a short run."""
 
 
 class Posterior(NoisyWeights):
@@ -34,8 +34,8 @@ class AdvBnn(Defence):
     adversary = "pgd"
     replayable = True
     prior: Annotated[float, Field(gt=0)] = 0.1
-    alpha: Annotated[float, Field(ge=0)] = 0.01
-    """Tempers the KL term, which at 1 is the evidence bound's own."""
+    alpha: Annotated[float, Field(ge=0)] = 0.02
+    """The weight of the KL term. At 1 the loss is the negative evidence lower bound."""
 
     @property
     def label(self) -> str:

@@ -1,8 +1,8 @@
 """What a defence may change, and what it gets when it changes nothing."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ class Batch:
 
     images: Tensor
     labels: Tensor
+    """The labels that an adversary attacks."""
     index: Tensor
     """Each image's place in its split."""
     paths: Sequence[int]
@@ -37,6 +38,8 @@ class Batch:
     bfloat16: bool = False
     max_curvature: Tensor | float = torch.inf
     """A penalty that curves more sharply than this would make the optimiser overshoot."""
+    true_labels: Tensor | None = None
+    """The labels that the loss takes, if an adversary is given others."""
 
     def logits(self, net: Network, images: Tensor, paths: Sequence[int] | None = None) -> Tensor:
         """Return [paths, batch, classes], for `paths` or else for all of the step's paths.
@@ -50,7 +53,7 @@ class Batch:
 
     def cross_entropy(self, logits: Tensor) -> Tensor:
         """Return the mean over paths and images (the OMP paper's A.1)."""
-        labels = self.labels.repeat(len(logits))
+        labels = (self.labels if self.true_labels is None else self.true_labels).repeat(len(logits))
         smoothing = self.label_smoothing
         return functional.cross_entropy(logits.flatten(0, 1), labels, label_smoothing=smoothing)
 
@@ -68,6 +71,21 @@ class Perturb:
 
 
 CLEAN = Perturb()
+AttackedLabels = Literal["predicted", "true"]
+
+
+def half_adversarial_loss(
+    net: Network, batch: Batch, perturb: Perturb, attacked: AttackedLabels
+) -> Tensor:
+    """Return the mean of the clean and the adversarial loss, both on the true labels.
+
+    An adversary that attacks the predicted labels cannot leak the true ones (Kurakin et al., 2017).
+    """
+    if attacked == "true":
+        return (perturb.loss(net, batch) + CLEAN.loss(net, batch)) / 2
+    logits = batch.logits(net, batch.images)
+    predicted = replace(batch, labels=logits.mean(0).argmax(-1), true_labels=batch.labels)
+    return (perturb.loss(net, predicted) + batch.cross_entropy(logits)) / 2
 
 
 class Defence(Spec):
@@ -102,8 +120,13 @@ class Defence(Spec):
         return layers
 
     def own_parameters(self, net: Network) -> list[Parameter]:
-        """Return the parameters that Adam trains apart from the weights, with no decay."""
+        """Return the parameters that are trained apart from the weights, with no decay."""
         return []
+
+    @property
+    def own_optimiser(self) -> Literal["adam", "sgd"]:
+        """What trains them: Adam at a peak rate of 0.01, or Nesterov SGD at 0.1."""
+        return "adam"
 
     def penalty(self, net: Network, batch: Batch) -> Tensor | float:
         """Return the term that is added to the cross-entropy."""

@@ -1,7 +1,7 @@
 """Learn2Perturb: learned noise on the features, updated in turn (Jeddi et al., 2020)."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from ompcli.archs.layers import Layers, Stochastic, layers_of
 from ompcli.archs.network import Network
 from ompcli.archs.resnet import Block
 from ompcli.core.errors import InputError
-from ompcli.defences.base import CLEAN, Batch, Defence, Perturb
+from ompcli.defences.base import AttackedLabels, Batch, Defence, Perturb, half_adversarial_loss
 
 _FIRST, _LEAST = 0.25, 0.01
 
@@ -36,6 +36,10 @@ class Learn2Perturb(Defence):
     adversary = "pgd"
     replayable = True
     gamma: Annotated[float, Field(ge=0)] = 1e-4
+    """The weight of the term that rewards noise."""
+    attacked_labels: AttackedLabels = "predicted"
+    noise_optimiser: Literal["adam", "sgd"] = "sgd"
+    """Adam would follow that term's tiny gradient at its full rate, and triple the noise."""
 
     @property
     def label(self) -> str:
@@ -53,14 +57,21 @@ class Learn2Perturb(Defence):
             elif isinstance(layer, nn.BatchNorm2d):
                 changed[f"{name}_noise"] = Injection(features.shape[1:])
         if len(changed) == len(layers):
-            raise InputError("--baseline l2p needs one of ompcli's own architectures")
+            raise InputError(
+                "--baseline l2p adds its noise after a BatchNorm2d layer, and finds none: "
+                "choose an --arch such as resnet20"
+            )
         return changed
 
     def own_parameters(self, net: Network) -> list[nn.Parameter]:
         return [layer.excess for layer in layers_of(net, Injection)]
 
+    @property
+    def own_optimiser(self) -> Literal["adam", "sgd"]:
+        return self.noise_optimiser
+
     def penalty(self, net: Network, batch: Batch) -> Tensor:
-        """Reward noise, less as the harmonic series of the epochs grows."""
+        """Return -gamma / H(epoch) times the sum of sqrt(deviation), H the harmonic number."""
         epoch = torch.as_tensor(batch.done * batch.epochs).floor() + 1
         harmonic = torch.digamma(epoch + 1) + np.euler_gamma
         roots = [layer.deviation().sqrt().sum() for layer in layers_of(net, Injection)]
@@ -68,7 +79,7 @@ class Learn2Perturb(Defence):
 
     def losses(self, net: Network, batch: Batch, perturb: Perturb) -> Iterator[Tensor]:
         yield self.penalty(net, batch)
-        yield (perturb.loss(net, batch) + CLEAN.loss(net, batch)) / 2
+        yield half_adversarial_loss(net, batch, perturb, self.attacked_labels)
 
     def measure(self, net: Network) -> dict[str, float]:
         deviations = [layer.deviation().flatten() for layer in layers_of(net, Injection)]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ompcli.archs.layers import Layers, NoisyWeights, layers_of, wrap_weights
 from ompcli.archs.network import Network
-from ompcli.defences.base import CLEAN, Batch, Defence, Perturb
+from ompcli.defences.base import AttackedLabels, Batch, Defence, Perturb, half_adversarial_loss
 
 
 class Injected(NoisyWeights):
@@ -24,6 +24,7 @@ class Injected(NoisyWeights):
 class Pni(Defence):
     adversary = "pgd"
     replayable = True
+    attacked_labels: AttackedLabels = "predicted"
 
     @property
     def label(self) -> str:
@@ -36,7 +37,7 @@ class Pni(Defence):
         return [layer.alpha for layer in layers_of(net, Injected)]
 
     def losses(self, net: Network, batch: Batch, perturb: Perturb) -> Iterator[Tensor]:
-        yield (perturb.loss(net, batch) + CLEAN.loss(net, batch)) / 2
+        yield half_adversarial_loss(net, batch, perturb, self.attacked_labels)
 
     def measure(self, net: Network) -> dict[str, float]:
         return {"mean_alpha": torch.stack([*self.own_parameters(net)]).abs().mean().item()}

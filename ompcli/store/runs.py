@@ -16,6 +16,12 @@ from ompcli.store.zoo import CONFIG
 RECORD = "run.json"
 RESULT = "result.json"
 _LAST_RUN = Path(".ompcli-last-run")
+_FORMAT_2_BASELINES: dict[str, dict[str, Any]] = {
+    "pni": {"attacked_labels": "true"},
+    "adv-bnn": {"alpha": 0.01},
+    "l2p": {"attacked_labels": "true", "noise_optimiser": "adam"},
+}
+"""The settings that format 2 did not record, where today's defaults differ."""
 
 
 class RunRecord(BaseModel):
@@ -26,6 +32,8 @@ class RunRecord(BaseModel):
     """The options that the user set."""
     settled: dict[str, Any]
     """Every option, with the value that it took."""
+    defences: dict[str, dict[str, Any]] = {}
+    """Each defence's settings, in case a default changes before the run is resumed."""
     own_data: Path | None
     data_digest: str
 
@@ -38,6 +46,9 @@ def read_record(folder: Path) -> RunRecord | None:
     except ValidationError:
         raise InputError(f"{folder / RECORD} is damaged: restore it, or remove it") from None
     check_version(record.format_version, folder)
+    name = str(record.settled.get("baseline"))
+    if record.format_version < 3 and name in _FORMAT_2_BASELINES:
+        record.defences = {name: _FORMAT_2_BASELINES[name]}
     if record.format_version == 1:
         # Format 1 had no choice of these, so its runs go on as they began.
         adam = record.settled.get("recipe") == "paper" and record.settled.get("wca")
@@ -61,10 +72,14 @@ def is_finished(folder: Path) -> bool:
     return (folder / CONFIG).is_file()
 
 
-def remember_run(folder: Path) -> None:
+def remember_run(folder: Path | None) -> None:
+    """Make this the last run. None: there has been none."""
     # A working folder that is read-only is no reason not to train.
     with suppress(OSError):
-        write_text(_LAST_RUN, f"{folder}\n")
+        if folder is None:
+            _LAST_RUN.unlink()
+        else:
+            write_text(_LAST_RUN, f"{folder}\n")
 
 
 def last_run() -> Path | None:
