@@ -35,7 +35,7 @@ class History:
     metrics: list[dict[str, float]] = field(default_factory=list)
     kept_epoch: int = 0
     kept_score: float = -math.inf
-    """The best score so far. The kept epoch is the last within one standard error of it."""
+    """The best score so far. The kept epoch is the last that is not significantly below it."""
     kept_weights: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -61,10 +61,11 @@ def fit(
                 f"the loss diverged in epoch {epoch + 1}: start a new run with an --lr below "
                 f"{recipe.lr:g}, or a smaller --lambda"
             )
-        score, figures = validate(trainer, validation, epoch) if validation else (0.0, {})
-        gap = chance_gap(score, validation) if validation else 0.0
+        held_out = None if recipe.is_warming_up(epoch) else validation
+        score, figures = validate(trainer, held_out, epoch) if held_out else (0.0, {})
+        gap = recipe.standard_errors * chance_gap(score, held_out) if held_out else 0.0
         in_force = epoch + 1 > trainer.defence.in_force_from * recipe.epochs
-        if in_force and score + gap >= history.kept_score:
+        if in_force and not recipe.is_warming_up(epoch) and score + gap >= history.kept_score:
             history.kept_epoch, history.kept_score = epoch + 1, max(score, history.kept_score)
             history.kept_weights = copy.deepcopy(net.state_dict())
         line = {"epoch": epoch + 1, "lr": recipe.rate(epoch, 0.5), "loss": loss} | figures

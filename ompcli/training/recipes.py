@@ -1,16 +1,19 @@
 """The training recipes."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from ompcli.archs import find_arch
+from ompcli.archs.base import Arch
 from ompcli.archs.libraries import is_foreign
 from ompcli.core.errors import InputError
 from ompcli.core.options import TrainOptions, given
-from ompcli.core.specs import Activation
+from ompcli.core.specs import Activation, Optimiser
 from ompcli.training.adversary import Adversary
 from ompcli.training.iaat import Iaat
 from ompcli.training.trades import Trades
+
+_LARGEST_RELATIVE_RATE = 0.2
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,10 @@ class Recipe:
     milestones: tuple[float, ...] | None = None
     """Shares of the run after which the rate falls tenfold. None: it rises, then falls to 0."""
     warmup: float = 0.15
-    optimiser: Literal["sgd", "adam", "muon"] = "sgd"
-    """Muon takes the hidden convolutions, and leaves the rest to SGD."""
-    travel: float = 1.2
-    """Muon's peak turn, in radians, times the root of the number of steps."""
+    optimiser: Optimiser = "sgd"
+    """Muon leaves all but the hidden convolutions to SGD. LAMB leaves vectors to AdamW."""
+    relative_lr: float = 1.2
+    """Muon's or LAMB's peak step over a layer's norm, times the root of the number of steps."""
     momentum: float = 0.9
     nesterov: bool = False
     weight_decay: float = 5e-4
@@ -36,6 +39,8 @@ class Recipe:
     adversary: Adversary | None = None
     clean_share: float = 0.0
     """The share of the epochs before the adversary starts."""
+    radius_warmup: float = 0.0
+    """The share of the epochs over which the radius grows to its size. None of them is kept."""
     finish: Adversary | None = None
     """Takes over from the adversary for the last epochs."""
     finish_share: float = 0.25
@@ -45,6 +50,10 @@ class Recipe:
     """False: where layers follow the paths, each batch is split across them, to save passes."""
     caps_penalties: bool = True
     """Whether a penalty's weight is capped where a step on it would overshoot."""
+    calibration_images: int = 512
+    """The images from which BatchNorm's statistics are estimated before each validation."""
+    standard_errors: float = 1.0
+    """An earlier epoch is kept only if it leads on validation by this many standard errors."""
     as_published: bool = False
     """None of our additions: no mixed precision, validation or recalibration."""
 
@@ -56,29 +65,33 @@ class Recipe:
         done = (epoch + share) / self.epochs
         return self.lr * min(done / self.warmup, (1 - done) / (1 - self.warmup))
 
+    def relative_rate(self, steps: int) -> float:
+        """Return Muon's or LAMB's peak step, as a fraction of a layer's norm."""
+        return min(_LARGEST_RELATIVE_RATE, self.relative_lr / steps**0.5)
+
     def adversary_in(self, epoch: int) -> Adversary | None:
         if self.finish and epoch >= int((1 - self.finish_share) * self.epochs):
             return self.finish
-        return self.adversary if epoch >= int(self.clean_share * self.epochs + 1e-9) else None
+        if self.adversary is None or epoch < int(self.clean_share * self.epochs + 1e-9):
+            return None
+        if not self.is_warming_up(epoch):
+            return self.adversary
+        share, full = (epoch + 1) / (self.radius_warmup * self.epochs), self.adversary
+        return replace(full, eps=share * full.eps, step_size=share * full.step_size)
+
+    def is_warming_up(self, epoch: int) -> bool:
+        """Whether an epoch, which counts from 0, trains below the full radius."""
+        return epoch + 1 < self.radius_warmup * self.epochs
 
 
-_AUTHORS = {
-    "vgg": Recipe(
-        200, 0.05, 512, milestones=(60 / 200, 120 / 200, 160 / 200), clean_share=10 / 200
-    ),
-    "resnet": Recipe(350, 0.1, 512, milestones=(150 / 350, 250 / 350), clean_share=10 / 350),
-    # The defence decays its own noise and classifier, and nothing else is decayed.
-    "wca": Recipe(600, 0.01, 128, milestones=(1 / 3, 2 / 3), optimiser="adam", weight_decay=0.0),
-}
-PAPER_RECIPES = {
-    name: replace(recipe, clean_step=True, as_published=True) for name, recipe in _AUTHORS.items()
-}
-FAST_RECIPES = {
-    "vgg": Recipe(25, 0.05, 128, optimiser="muon"),
-    "resnet": Recipe(44, 0.2, 128, optimiser="muon"),
-    "pretrained": Recipe(10, 0.01, 32, optimiser="adam", travel=0.2),
-}
-_ADAM = {"lr": 1e-3, "weight_decay": 0.05}
+_FINE_TUNING = Recipe(10, 0.01, 32, optimiser="lamb", relative_lr=0.2)
+_PUBLISHED: dict[str, Any] = {"clean_step": True, "as_published": True}
+# The defence decays its own noise and classifier, and nothing else is decayed.
+WCA_PAPER_RECIPE = Recipe(
+    600, 0.01, 128, milestones=(1 / 3, 2 / 3), optimiser="adam", weight_decay=0.0, **_PUBLISHED
+)
+_OMP_CLEAN_EPOCHS = 10
+_ADAPTIVE = ("adam", "lamb")
 _SHORT_RUN = 24
 """Up to this many epochs a network underfits, and gains from half the padding."""
 
@@ -86,27 +99,19 @@ _SHORT_RUN = 24
 def make_recipe(options: TrainOptions, flips: bool) -> Recipe:
     """Return the named recipe for the architecture, with the user's changes."""
     paper = options["recipe"] == "paper"
-    family = "pretrained" if is_foreign(options["arch"]) else find_arch(options["arch"]).family
-    if paper and family == "pretrained":
-        raise InputError(f"the papers have no recipe for {options['arch']}: drop --recipe")
-    recipe = PAPER_RECIPES["wca" if options["wca"] else family] if paper else FAST_RECIPES[family]
-    if not paper and (options["optimiser"] or recipe.optimiser) == "adam":
-        recipe = replace(recipe, **_ADAM)  # type: ignore[arg-type]
-    if options["adv"] and not paper and family != "pretrained":
-        recipe = replace(recipe, activation="silu")
+    arch = None if is_foreign(options["arch"]) else find_arch(options["arch"])
+    recipe = _paper_recipe(arch, options) if paper else _fast_recipe(arch, options)
     changes = ("epochs", "lr", "batch_size", "optimiser", "activation")
     recipe = replace(
         recipe,
         augment=options["augment"] or ("crop-flip" if flips else "crop"),
         adversary=_adversary(options["adv"], options),
         finish=_adversary(options["finish"], options),
-        travel=recipe.travel * (options["lr"] or recipe.lr) / recipe.lr,
+        relative_lr=recipe.relative_lr * (options["lr"] or recipe.lr) / recipe.lr,
         **given({name: dict(options)[name] for name in changes}),
     )
     if paper:
-        # The authors never trained these wider blocks, which diverge at their rate.
-        wider = options["arch"] == "resnet18" or options["omp_at"] is not None
-        return replace(recipe, caps_penalties=wider)
+        return recipe
     return replace(
         recipe,
         nesterov=True,
@@ -114,6 +119,36 @@ def make_recipe(options: TrainOptions, flips: bool) -> Recipe:
         padding=recipe.padding / 2 if recipe.epochs <= _SHORT_RUN else recipe.padding,
         all_paths=options["all_paths"],
     )
+
+
+def _fast_recipe(arch: Arch | None, options: TrainOptions) -> Recipe:
+    """Return the default recipe. No `arch` stands for a library's pretrained network."""
+    recipe = Recipe(**vars(arch.recipe)) if arch else _FINE_TUNING
+    optimiser = options["optimiser"] or recipe.optimiser
+    if optimiser in _ADAPTIVE:
+        # A rate that was stated for SGD would be far too high.
+        stated = arch is not None and recipe.optimiser in _ADAPTIVE
+        recipe = replace(recipe, lr=recipe.lr if stated else 1e-3, weight_decay=0.05)
+    if optimiser == "lamb":
+        # Robust features lie far from pretrained ones, which plain fine-tuning should preserve.
+        recipe = replace(recipe, relative_lr=0.125 if arch or options["adv"] else 0.04)
+    if optimiser == "lamb" and not arch:
+        # Few photos leave a validation set on which an early, worse epoch can lead by chance.
+        recipe = replace(recipe, standard_errors=3.0, calibration_images=128)
+        recipe = replace(recipe, radius_warmup=0.5 if options["adv"] else 0.0)
+    return replace(recipe, activation="silu") if arch and options["adv"] else recipe
+
+
+def _paper_recipe(arch: Arch | None, options: TrainOptions) -> Recipe:
+    if arch and options["wca"]:
+        recipe = WCA_PAPER_RECIPE
+    elif arch and (schedule := arch.paper_recipe):
+        recipe = Recipe(**vars(schedule), clean_share=_OMP_CLEAN_EPOCHS / schedule.epochs)
+    else:
+        raise InputError(f"the papers have no recipe for {options['arch']}: drop --recipe")
+    # Blocks that the authors never trained may be wider, and diverge at their rate.
+    untried = not arch.in_omp_paper or options["omp_at"] is not None
+    return replace(recipe, caps_penalties=untried, **_PUBLISHED)
 
 
 _ADVERSARIES = {"pgd": (Adversary, 7), "trades": (Trades, 10), "iaat": (Iaat, 10)}

@@ -79,12 +79,14 @@ class Trainer:
 
         The running averages lag behind the weights, and a split batch pools the paths.
         """
+        norms = {norm: norm.momentum for norm in layers_of(self.net, nn.BatchNorm2d)}
+        if not norms:
+            return
         self.net.train()
         adversary, inputs = self.recipe.adversary_in(epoch), []
         for rows in self._shuffled()[: math.ceil(images / self.recipe.batch_size)]:
             batch = self._batch(paths, *self._read(rows))
             inputs += adversary.seen(self.net, batch) if adversary else [batch.images]
-        norms = {norm: norm.momentum for norm in layers_of(self.net, nn.BatchNorm2d)}
         for count, pixels in enumerate(inputs, 1):
             for norm in norms:
                 norm.momentum = 1 / count  # Makes the running average a plain mean.
