@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
 import torch
 
+from ompcli.api.preflight import check_size, rehearse
 from ompcli.attacks.protocols import default_pgd
 from ompcli.core import distributed
 from ompcli.core.devices import pick_device, with_gradients
@@ -26,13 +28,15 @@ from ompcli.models.selection import parse_path, select
 from ompcli.store.card import model_card, run_figures
 from ompcli.store.folder import save_folder
 from ompcli.store.model import TorchModel
-from ompcli.store.runs import RESULT, is_finished, read_result, remember_run, write_record
+from ompcli.store.runs import RESULT, is_finished, read_result, remember_run
 from ompcli.training.fit import CHECKPOINT, History, fit
 from ompcli.training.initial import inherit
-from ompcli.training.places import check_unused, holding, new_folder, run_to_resume
+from ompcli.training.places import RUNS, check_unused, holding, new_folder, run_to_resume, starting
 from ompcli.training.plan import Plan, canonical, default_name, make_plan
 from ompcli.training.trainer import Trainer
 from ompcli.training.validation import hold_out
+
+_CLASSES_SHOWN = 20
 
 
 def train(
@@ -53,7 +57,8 @@ def train(
             `arch="vgg16"`, `omp="c"`, `adv="nfgsm"`, `data="sample"`, `epochs=10`.
 
     Raises:
-        InputError: An option or the data cannot be used, or the folder holds another run.
+        InputError: An option or the data cannot be used, the folder holds another run, or the
+            model could not be saved or exported.
         OmpError: The loss diverged.
     """
     return run_training(Path(out).expanduser() if out else None, resume, progress, options)
@@ -80,18 +85,24 @@ def run_training(
     plan = make_plan(chosen, earlier[1].settled if earlier else None)
     if earlier and earlier[1].data_digest != plan.record.data_digest:
         raise InputError(f"the training data has changed since {out} began: give a new --out")
+    if earlier:
+        plan = _with_defences(plan, earlier[1].defences)
+    else:
+        distributed.from_first(partial(check_size, plan.config, out or RUNS))
 
     with own_stream(device, plan.options["seed"], 0), ExitStack() as held:
         net = build_network(plan.config, pretrained=plan.init is None)
         if plan.init:
             inherit(net, plan.init.net, classifier=plan.init.config.classes == plan.config.classes)
+        if not earlier:
+            distributed.from_first(partial(rehearse, plan, net, progress))
 
         def begin() -> tuple[Path, TrainResult | None]:
             folder = out or new_folder(default_name(chosen))
             held.enter_context(holding(folder))
             if not earlier:
-                check_unused(folder)  # Again: another command may have come first.
-                write_record(folder, plan.record)
+                record = plan.record.model_copy(update={"defences": plan.config.defences})
+                held.enter_context(starting(folder, record))
             if remember:
                 remember_run(folder)
             return folder, read_result(folder) if is_finished(folder) else None
@@ -112,6 +123,14 @@ def run_training(
     return result
 
 
+def _with_defences(plan: Plan, recorded: Mapping[str, Mapping[str, Any]]) -> Plan:
+    """Return the plan with the defences' settings that its run began with."""
+    defences = {
+        name: {**now, **recorded.get(name, {})} for name, now in plan.config.defences.items()
+    }
+    return replace(plan, config=plan.config.model_copy(update={"defences": defences}))
+
+
 def _fit(
     model: TorchModel, plan: Plan, folder: Path, device: torch.device, progress: Progress
 ) -> tuple[History, list[int]]:
@@ -119,6 +138,9 @@ def _fit(
     recipe, seed = plan.recipe, plan.options["seed"]
     split, validation = (plan.train, None) if recipe.as_published else hold_out(plan.train, seed)
     trainer = Trainer(model.net, defence_of(plan.config), recipe, split, device)
+    classes = plan.config.classes
+    more = f" and {len(classes) - _CLASSES_SHOWN:,} more" if len(classes) > _CLASSES_SHOWN else ""
+    progress(Note(f"{len(classes):,} classes: {', '.join(classes[:_CLASSES_SHOWN])}{more}"))
     progress(
         Note(
             f"Training on {len(split):,} {split.name} images, on {device} in "

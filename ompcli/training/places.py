@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,16 @@ from filelock import FileLock, Timeout
 from ompcli.core.errors import InputError
 from ompcli.core.files import check_new_folder, check_writable, remove_leftovers
 from ompcli.core.options import flag
-from ompcli.store.runs import RunRecord, is_finished, last_run, read_record
+from ompcli.store.runs import (
+    RECORD,
+    RunRecord,
+    is_finished,
+    last_run,
+    read_record,
+    remember_run,
+    write_record,
+)
+from ompcli.training.fit import CHECKPOINT, METRICS
 from ompcli.training.plan import default_name
 
 RUNS = Path("runs")
@@ -60,7 +69,7 @@ def new_folder(name: str) -> Path:
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
-    """Keep other commands from training into the folder."""
+    """Keep other commands from training into the folder. If it is left empty, remove it."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / _LOCK).acquire(blocking=False)
@@ -68,9 +77,32 @@ def holding(folder: Path) -> Iterator[None]:
         raise InputError(
             f"another command is training {folder}: wait, or give a new --out"
         ) from None
-    with lock:
-        remove_leftovers(folder)
+    try:
+        with lock:
+            remove_leftovers(folder)
+            yield
+    finally:
+        with suppress(OSError):
+            if not (folder / RECORD).exists():
+                (folder / _LOCK).unlink(missing_ok=True)
+                folder.rmdir()
+
+
+@contextmanager
+def starting(folder: Path, record: RunRecord) -> Iterator[None]:
+    """Begin a run in a folder that is held. Undo that if it fails with nothing to resume from."""
+    check_unused(folder)  # Again: another command may have come first.
+    previous = last_run()
+    write_record(folder, record)
+    try:
         yield
+    except Exception:
+        if not ((folder / CHECKPOINT).exists() or is_finished(folder)):
+            for name in (RECORD, METRICS):
+                (folder / name).unlink(missing_ok=True)
+            if last_run() == folder:
+                remember_run(previous)
+        raise
 
 
 def _numbered(name: str) -> Iterator[Path]:
