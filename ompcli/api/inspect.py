@@ -6,7 +6,9 @@ from typing import Unpack
 import torch
 from torch import Tensor, nn
 
+from ompcli.archs import find_arch
 from ompcli.archs.layers import Stochastic, replace_layers
+from ompcli.archs.libraries import is_foreign
 from ompcli.archs.network import Network
 from ompcli.attacks.protocols import default_pgd
 from ompcli.core.devices import exact_float32, pick_device, with_gradients
@@ -72,7 +74,7 @@ def inspect(
         progress(Advance("attacking", done, len(batches)))
         pair = [batch.images().to(device), attack_once(attacked, batch, spec, seed).images]
         if file and done == 0:
-            _draw(layers, [images[:_SHOWN] for images in pair], file)
+            _draw(layers, loaded.config.arch, [images[:_SHOWN] for images in pair], file)
         lengths, logits = _follow(layers, *pair)
         sizes.append(lengths)
         spreads.append(logits.std(1))
@@ -115,11 +117,12 @@ def _follow(layers: nn.ModuleDict, clean: Tensor, attacked: Tensor) -> tuple[Ten
     return torch.stack(lengths), clean
 
 
-def _draw(layers: nn.ModuleDict, pair: list[Tensor], file: Path) -> None:
+def _draw(layers: nn.ModuleDict, arch: str, pair: list[Tensor], file: Path) -> None:
     from ompcli.report.studies import feature_figure  # matplotlib is slow to import.
 
-    if "relu1" not in layers:
-        raise InputError("--plot needs one of ompcli's own architectures: drop it")
-    first = nn.Sequential(*list(layers.values())[: list(layers).index("relu1") + 1])
+    last = None if is_foreign(arch) else find_arch(arch).first_activation
+    if last is None or last not in layers:
+        raise InputError(f"{arch} names no first activation to draw: drop --plot")
+    first = nn.Sequential(*list(layers.values())[: list(layers).index(last) + 1])
     images, maps = ([f(x).cpu().numpy() for x in pair] for f in (nn.Identity(), first))
     write_figure(feature_figure(images, maps), file)

@@ -24,7 +24,7 @@ from ompcli.models.selection import select
 from ompcli.report.outputs import PLOT_KINDS, write_figure
 from ompcli.report.studies import Bottleneck, noise_figure
 from ompcli.store.resolve import resolve
-from ompcli.training.recipes import PAPER_RECIPES
+from ompcli.training.recipes import WCA_PAPER_RECIPE
 from ompcli.training.trainer import Trainer
 
 _STEPS = 4000
@@ -72,7 +72,7 @@ def _head(kind: Literal["iso", "aniso"], features: Split, seed: int, progress: P
     last = Classifier(features.shape[0], len(features.classes))
     layers = defence.modify({"flatten": nn.Flatten(), "linear": last}, features.shape)
     del layers["bottleneck_relu"]  # It would leave two features one quadrant, or none.
-    recipe = PAPER_RECIPES["wca"]
+    recipe = WCA_PAPER_RECIPE
     epochs = max(3, _STEPS // -(-len(features) // recipe.batch_size))
     recipe = replace(recipe, epochs=epochs, lr=0.1, augment="none")
     trainer = Trainer(Network(layers), defence, recipe, features, _CPU)

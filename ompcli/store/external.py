@@ -26,10 +26,8 @@ def is_script(reference: str | Path) -> bool:
 
 def load_library_model(reference: str, image_size: int | None) -> ForeignModel:
     """Return a pretrained network with its own normalisation, so that radii stay in pixels."""
-    foreign = find_foreign(reference)
+    foreign = find_foreign(reference, (image_size, image_size) if image_size else None)
     inputs = foreign.preprocessing
-    if image_size:
-        inputs = inputs.model_copy(update={"height": image_size, "width": image_size})
     module = nn.Sequential(Normalise(inputs.mean, inputs.std), foreign.build(pretrained=True))
     count = count_classes(module.eval(), torch.zeros(1, *inputs.shape))
     classes = imagenet_classes() if count == 1000 else numbered_classes(count)

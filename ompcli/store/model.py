@@ -8,7 +8,9 @@ from pathlib import Path
 
 from torch import nn
 
+from ompcli.archs import ARCHS
 from ompcli.archs.layers import Noise, Stochastic
+from ompcli.archs.libraries import is_foreign
 from ompcli.archs.network import Network
 from ompcli.core.errors import DataUnavailableError, InputError
 from ompcli.core.specs import ModelConfig
@@ -99,8 +101,9 @@ class TorchModel(Model):
         return digest.hexdigest()
 
     def fingerprint(self) -> str | None:
-        # The code of a defence from another package may change unseen.
-        if not type(defence_of(self.config)).__module__.startswith("ompcli."):
+        # The code of a defence or an architecture from another package may change unseen.
+        plugged_in = not (self.config.arch in ARCHS or is_foreign(self.config.arch))
+        if plugged_in or not type(defence_of(self.config)).__module__.startswith("ompcli."):
             return None
         return self.config.model_dump_json(exclude={"training"}) + self.weights_hash()
 

@@ -13,7 +13,7 @@ from ompcli.data import is_folder, is_named, natural_shape
 from ompcli.data.split import Split
 from ompcli.defences import find_baseline
 from ompcli.defences.base import Defence
-from ompcli.defences.omp import Omp, can_start_close, omp_layer
+from ompcli.defences.omp import Omp, omp_layer
 from ompcli.defences.wca import Wca
 from ompcli.store.model import TorchModel
 from ompcli.training.recipes import Recipe
@@ -91,15 +91,15 @@ def _defences(options: TrainOptions, recipe: Recipe, train: Split) -> dict[str, 
             trace=None if recipe.as_published else 3.0 * classes,
         )
     if layer := omp_layer(options["arch"], options["omp"]) if options["omp"] else options["omp_at"]:
-        defences["omp"] = Omp(
+        omp = Omp(
             layer=layer,
             paths=options["paths"],
             weight=options["lambda_"],
             shared_statistics=recipe.as_published,
-            close_start=not (recipe.all_paths or options["omp_fixed"])
-            and can_start_close(layer, options["lambda_"], recipe.lr, steps),
             fixed=options["omp_fixed"],
         )
+        apart = recipe.all_paths or omp.fixed
+        defences["omp"] = omp if apart else omp.with_close_start(options["arch"], recipe.lr, steps)
     return {name: defence.model_dump(mode="json") for name, defence in defences.items()}
 
 

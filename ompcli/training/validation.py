@@ -32,7 +32,7 @@ def chance_gap(score: float, split: Split) -> float:
 
 def validate(trainer: Trainer, split: Split, epoch: int) -> tuple[float, dict[str, float]]:
     """Return the score that ranks epochs, and the figures to record, of path 0 without noise."""
-    trainer.recalibrate([0], 512, epoch)
+    trainer.recalibrate([0], trainer.recipe.calibration_images, epoch)
     selection = select(trainer.net, 0, trainer.device, noise=False)
     (clean,) = clean_accuracies(selection.whole.target, split)
     adversary = trainer.recipe.adversary
