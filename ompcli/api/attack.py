@@ -7,7 +7,7 @@ from typing import Unpack
 from ompcli.api.gallery import gallery
 from ompcli.api.saving import ImageFiles
 from ompcli.api.session import Session
-from ompcli.attacks.planning import plan_attacks
+from ompcli.attacks.planning import as_black_box, plan_attacks
 from ompcli.core import distributed
 from ompcli.core.devices import with_gradients
 from ompcli.core.errors import InputError
@@ -59,7 +59,7 @@ def attack(
     seed, data = options["seed"], options["data"]
     loaded = resolve_any(model, data, options["split"], options["image_size"])
     specs = plan_attacks(
-        options, loaded.protocol, "audit" if isinstance(loaded, OnnxModel) else "pgd"
+        options, loaded.protocol, "audit" if isinstance(loaded, OnnxModel) else "pgd", loaded.config.classes
     )
     specs = [spec.model_copy(update={"eight_bit": save_png is not None}) for spec in specs]
     path = parse_path(options["path"], loaded)
@@ -68,10 +68,7 @@ def attack(
     split = session.load(source or loaded, data, [loaded])
     name, selection, scored = loaded.name, select_model(loaded, path, split, options), None
     if isinstance(loaded, OnnxModel):
-        specs = [
-            s.model_copy(update={"attack": "black-box"}) if s.attack == "audit" else s
-            for s in specs
-        ]
+        specs = [as_black_box(spec) if spec.attack == "audit" else spec for spec in specs]
         name, selection, scored = _through_source(loaded, source, selection, specs)
     paths = [path for aim in (scored.values() if scored else selection.aims) for path in aim.paths]
     saved.check(guard, split, specs, paths)

@@ -24,13 +24,12 @@ from ompcli.core.specs import AttackSpec
 from ompcli.data import is_folder
 from ompcli.data.split import Split
 from ompcli.evaluation.runner import Outcome, evaluate
-from ompcli.evaluation.kept import cache_key, keep, recall
 from ompcli.evaluation.paired import differences
 from ompcli.evaluation.scores import spread, wilson_interval
 from ompcli.models.selection import parse_path, select_model
 from ompcli.report.page import Gallery
 from ompcli.store.external import is_script
-from ompcli.store.model import Model, OnnxModel, check_alike
+from ompcli.store.model import Model, OnnxModel, check_alike, naming_model
 from ompcli.store.resolve import resolve_any
 
 
@@ -70,7 +69,9 @@ def compare(
     resizes = all(model.config.preprocessing.resizes for model in loaded)
     check_alike(loaded, resized=resizes or bool(data and is_folder(data)))
     papers = sorted({model.protocol for model in loaded})
-    specs = list(dict.fromkeys(spec for paper in papers for spec in plan_attacks(options, paper)))
+    classes = naming_model(loaded).config.classes
+    plans = (plan_attacks(options, paper, classes=classes) for paper in papers)
+    specs = list(dict.fromkeys(spec for plan in plans for spec in plan))
     paths = {model.name: parse_path(options["path"], model, lenient=True) for model in loaded}
     session.guard(loaded, data)
     splits = _splits(session, loaded, data)
@@ -78,10 +79,11 @@ def compare(
     outcomes = {}
     for model in loaded:
         progress(Note(f"Model: {model.describe()}"))
-        split, images = splits[model.name]
-        outcomes[model.name] = _measure(
-            model, paths[model.name], split, images, specs, options, fresh, progress
-        )
+        split = splits[model.name]
+        selection = select_model(model, paths[model.name], split, options)
+        found = evaluate(model.name, selection, split, specs, options["seed"], cache="renew" if fresh else "keep", progress=progress)
+        count = len(found) // len(specs)
+        outcomes[model.name] = {s: found[n * count : (n + 1) * count] for n, s in enumerate(specs)}
     rows = [o.row for by_spec in outcomes.values() for spec in specs for o in by_spec[spec]]
     groups = _seed_groups(loaded)
     entries = [
@@ -132,45 +134,15 @@ def _load(
 
 def _splits(
     session: Session, models: Sequence[Model], data: str | Path | None
-) -> dict[str, tuple[Split, str]]:
-    """Return the same images as each model takes them, with a text that identifies them."""
+) -> dict[str, Split]:
+    """Return the same images as each model takes them."""
     loaded, splits = {}, {}
     for model in models:
         key = (str(model.config.preprocessing.before_the_network()), model.config.classes)
         if key not in loaded:
-            split = session.load(model, data, models)
-            loaded[key] = split, f"{split.digest()} {split.left_out}"
+            loaded[key] = session.load(model, data, models)
         splits[model.name] = loaded[key]
     return splits
-
-
-def _measure(
-    model: Model,
-    path: int | str,
-    split: Split,
-    images: str,
-    specs: Sequence[AttackSpec],
-    options: AttackOptions,
-    fresh: bool,
-    progress: Progress,
-) -> dict[AttackSpec, list[Outcome]]:
-    """Return a model's outcomes under each attack: kept ones, and the rest computed and kept."""
-    seed, device, fingerprint = options["seed"], pick_device(options["device"]), model.fingerprint()
-    inputs = (fingerprint, path, images, split.part, seed, options["batch_size"])
-    keys = {spec: cache_key(device, *inputs, spec.model_dump()) for spec in specs if fingerprint}
-    found = {}
-    for spec, key in ({} if fresh else keys).items():
-        if kept := distributed.from_first(partial(recall, key, model.name, split.name)):
-            found[spec] = [Outcome(*each) for each in kept]
-    if missing := [spec for spec in specs if spec not in found]:
-        selection = select_model(model, path, split, options)
-        outcomes = evaluate(model.name, selection, split, missing, seed, progress=progress)
-        count = len(outcomes) // len(missing)
-        for number, spec in enumerate(missing):
-            found[spec] = outcomes[number * count : (number + 1) * count]
-            if spec in keys and distributed.is_first():
-                keep(keys[spec], [o.row for o in found[spec]], [o.scores for o in found[spec]])
-    return found
 
 
 def _seed_groups(models: Sequence[Model]) -> list[list[Model]]:

@@ -62,8 +62,9 @@ def transfer(
         origin
     ]
     check_alike([origin, *models])
-    specs = [s.model_copy(update={"keep": "last"}) for s in plan_attacks(options, origin.protocol)]
-    if thorough := next((spec.attack for spec in specs if spec.is_thorough), None):
+    planned = plan_attacks(options, origin.protocol, classes=origin.config.classes)
+    specs = [spec.model_copy(update={"keep": "last"}) for spec in planned]
+    if thorough := next((s.attack for s in specs if s.attack not in ("fgsm", "pgd")), None):
         raise InputError(
             f"--{thorough} stops at the first wrong answer, so its images transfer badly: use --pgd"
         )

@@ -1,8 +1,8 @@
 """What a defence may change, and what it gets when it changes nothing."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -16,18 +16,19 @@ from ompcli.core.specs import Spec
 
 @dataclass(frozen=True)
 class Batch:
-    """Training images, and the recipe's terms for this step."""
+    """Training images, and the recipe's settings for this step."""
 
     images: Tensor
     labels: Tensor
+    """The labels that an adversary attacks."""
     index: Tensor
     """Each image's place in its split."""
     paths: Sequence[int]
     """The paths that this step trains."""
-    dealt: bool = False
+    split_across_paths: bool = False
     """Whether each image takes one of those paths, and not all."""
     done: Tensor | float = 1.0
-    """The share of the run that lies behind."""
+    """The fraction of the run's steps that have been taken."""
     epochs: int = 1
     train_size: int = 1
     """The number of images that the run trains on."""
@@ -37,17 +38,22 @@ class Batch:
     bfloat16: bool = False
     max_curvature: Tensor | float = torch.inf
     """A penalty that curves more sharply than this would make the optimiser overshoot."""
+    true_labels: Tensor | None = None
+    """The labels that the loss takes, if an adversary is given others."""
 
     def logits(self, net: Network, images: Tensor, paths: Sequence[int] | None = None) -> Tensor:
-        """Run the step's paths, or only `paths` of them. A dealt batch has no such choice."""
+        """Return [paths, batch, classes], for `paths` or else for all of the step's paths.
+
+        A batch that is split across paths ignores `paths`, and gives [1, batch, classes].
+        """
         with mixed_precision(images.device, self.bfloat16):
-            if self.dealt:
-                return net.dealt(images, self.paths)
+            if self.split_across_paths:
+                return net.split_across_paths(images, self.paths)
             return net(images, self.paths if paths is None else paths)
 
     def cross_entropy(self, logits: Tensor) -> Tensor:
         """Return the mean over paths and images (the OMP paper's A.1)."""
-        labels = self.labels.repeat(len(logits))
+        labels = (self.labels if self.true_labels is None else self.true_labels).repeat(len(logits))
         smoothing = self.label_smoothing
         return functional.cross_entropy(logits.flatten(0, 1), labels, label_smoothing=smoothing)
 
@@ -65,6 +71,21 @@ class Perturb:
 
 
 CLEAN = Perturb()
+AttackedLabels = Literal["predicted", "true"]
+
+
+def half_adversarial_loss(
+    net: Network, batch: Batch, perturb: Perturb, attacked: AttackedLabels
+) -> Tensor:
+    """Return the mean of the clean and the adversarial loss, both on the true labels.
+
+    An adversary that attacks the predicted labels cannot leak the true ones (Kurakin et al., 2017).
+    """
+    if attacked == "true":
+        return (perturb.loss(net, batch) + CLEAN.loss(net, batch)) / 2
+    logits = batch.logits(net, batch.images)
+    predicted = replace(batch, labels=logits.mean(0).argmax(-1), true_labels=batch.labels)
+    return (perturb.loss(net, predicted) + batch.cross_entropy(logits)) / 2
 
 
 class Defence(Spec):
@@ -91,7 +112,7 @@ class Defence(Spec):
 
     @property
     def in_force_from(self) -> float:
-        """The share of a run until which the defence is being phased in: no such epoch is kept."""
+        """The fraction of a run that phases the defence in. No weights from it are kept."""
         return 0.0
 
     def modify(self, layers: Layers, shape: tuple[int, ...]) -> Layers:
@@ -99,8 +120,13 @@ class Defence(Spec):
         return layers
 
     def own_parameters(self, net: Network) -> list[Parameter]:
-        """Return the parameters that Adam trains apart from the weights, with no decay."""
+        """Return the parameters that are trained apart from the weights, with no decay."""
         return []
+
+    @property
+    def own_optimiser(self) -> Literal["adam", "sgd"]:
+        """What trains them: Adam at a peak rate of 0.01, or Nesterov SGD at 0.1."""
+        return "adam"
 
     def penalty(self, net: Network, batch: Batch) -> Tensor | float:
         """Return the term that is added to the cross-entropy."""
@@ -111,7 +137,7 @@ class Defence(Spec):
         yield perturb.loss(net, batch) + self.penalty(net, batch)
 
     def measure(self, net: Network) -> dict[str, float]:
-        """Return figures that show whether the defence took hold."""
+        """Return the defence's own metrics, such as the size of its noise."""
         return {}
 
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
 
-from ompcli.archs.layers import Norm, Stochastic, replace_layers
+from ompcli.archs.layers import BatchNorm, Stochastic, replace_layers
 from ompcli.archs.network import Network
 
 Module = TypeVar("Module", bound=nn.Module)
 # Exact types: a subclass may do more than its base, such as apply an activation.
 _FUSE: dict[type, Any] = {nn.Conv2d: fuse_conv_bn_eval, nn.Linear: fuse_linear_bn_eval}
-_NORMS = (nn.BatchNorm2d, Norm)
+_NORMS = (nn.BatchNorm2d, BatchNorm)
 
 
 class Branched(nn.Module):

@@ -25,13 +25,11 @@ def is_script(reference: str | Path) -> bool:
 
 def load_library_model(reference: str, image_size: int | None) -> ForeignModel:
     """Return a pretrained network with its own normalisation, so that radii stay in pixels."""
-    foreign = find_foreign(reference)
+    foreign = find_foreign(reference, (image_size, image_size) if image_size else None)
     trained = _timm_classes(reference) if reference.startswith("timm:") else None
     if trained == 0:  # Before a download that would be in vain.
         raise _no_classifier(reference)
     inputs = foreign.preprocessing.model_copy(update={"resize_first": True})
-    if image_size:
-        inputs = inputs.model_copy(update={"height": image_size, "width": image_size})
     module = nn.Sequential(Normalise(inputs.mean, inputs.std), foreign.build(pretrained=True))
     count = count_classes(module.eval(), torch.zeros(1, *inputs.shape))
     if trained not in (None, count):  # timm then gives the network a fresh head.
