@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from ompcli.api.recalibrate import recalibrate
     from ompcli.api.study_bound import study_bound
     from ompcli.api.study_noise import study_noise
-    from ompcli.api.tensors import audit
+    from ompcli.api.audit import audit
+    from ompcli.api.pgd import pgd
     from ompcli.api.train import train
     from ompcli.api.transfer import transfer
     from ompcli.models.selection import load
@@ -39,6 +40,7 @@ __all__ = [
     "export",
     "inspect",
     "load",
+    "pgd",
     "recalibrate",
     "study_bound",
     "study_noise",
@@ -53,12 +55,13 @@ __all__ = [
 
 _HOMES = {
     "attack": "api.attack",
-    "audit": "api.tensors",
+    "audit": "api.audit",
     "compare": "api.compare",
     "demo": "api.demo",
     "export": "api.export",
     "inspect": "api.inspect",
     "load": "models.selection",
+    "pgd": "api.pgd",
     "recalibrate": "api.recalibrate",
     "study_bound": "api.study_bound",
     "study_noise": "api.study_noise",

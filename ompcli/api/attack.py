@@ -59,7 +59,7 @@ def attack(
     seed, data = options["seed"], options["data"]
     loaded = resolve_any(model, data, options["split"], options["image_size"])
     specs = plan_attacks(
-        options, loaded.protocol, "audit" if isinstance(loaded, OnnxModel) else "pgd", loaded.config.classes
+        options, loaded.protocol, "audit" if isinstance(loaded, OnnxModel) else "pgd"
     )
     specs = [spec.model_copy(update={"eight_bit": save_png is not None}) for spec in specs]
     path = parse_path(options["path"], loaded)

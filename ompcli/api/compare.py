@@ -69,9 +69,7 @@ def compare(
     resizes = all(model.config.preprocessing.resizes for model in loaded)
     check_alike(loaded, resized=resizes or bool(data and is_folder(data)))
     papers = sorted({model.protocol for model in loaded})
-    classes = naming_model(loaded).config.classes
-    plans = (plan_attacks(options, paper, classes=classes) for paper in papers)
-    specs = list(dict.fromkeys(spec for plan in plans for spec in plan))
+    specs = list(dict.fromkeys(spec for paper in papers for spec in plan_attacks(options, paper)))
     paths = {model.name: parse_path(options["path"], model, lenient=True) for model in loaded}
     session.guard(loaded, data)
     splits = _splits(session, loaded, data)
@@ -93,7 +91,7 @@ def compare(
     ]
 
     def pictures(model: Model) -> Gallery:
-        own, _ = splits[model.name]
+        own = splits[model.name]
         aim = select_model(model, paths[model.name], own, options).aims[0]
         return gallery(model.name, aim.target, aim, own, specs[-1], options["seed"])
 
@@ -181,11 +179,12 @@ def _entries(groups: list[list[list[Outcome]]], spec: AttackSpec) -> list[Entry]
             Entry(
                 name=names[0] if len(names) == 1 else f"{_common(names)} ({len(names)} seeds)",
                 models=names,
-                attack=spec,
+                attack=spec.model_copy(update={"target": rows[0].target}),
                 clean_accuracy=statistics.fmean(row.clean_accuracy for row in rows),
                 robust_accuracy=robust,
                 balanced_robust_accuracy=statistics.fmean(r.balanced_robust_accuracy for r in rows),
                 interval=wilson_interval(robust, rows[0].n),
+                reliable=all(row.reliable for row in rows),
                 over_seeds=spread(runs.mean(1).tolist()) if len(runs) > 1 else None,
                 difference=gap,
             )

@@ -15,7 +15,7 @@ def demo(*, device: str = "auto", seed: int = 0, progress: Progress = silent) ->
 
     Everything goes into a new folder, runs/demo, which does not become the default model.
     """
-    complete(CommonOptions, {"device": device, "seed": seed})
+    seed = complete(CommonOptions, {"device": device, "seed": seed})["seed"]
     pick_device(device)
     folder = new_folder("demo")
     options = {"omp": "c", "paths": 4, "adv": "nfgsm", "data": "sample", "limit": 1600}

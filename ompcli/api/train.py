@@ -29,6 +29,7 @@ from ompcli.store.card import model_card, run_figures
 from ompcli.store.folder import save_folder
 from ompcli.store.model import TorchModel
 from ompcli.store.runs import RESULT, is_finished, read_result, remember_run
+from ompcli.threats import find_threat
 from ompcli.training.fit import CHECKPOINT, History, fit
 from ompcli.training.initial import inherit
 from ompcli.training.places import RUNS, check_unused, holding, new_folder, run_to_resume, starting
@@ -170,7 +171,8 @@ def _measure(
     some = test[
         slice(attacked) if plan.config.data else draw_across_classes(test.labels, attacked, seed)
     ]
-    spec = default_pgd(plan.record.options.get("eps", 8 / 255))
+    norm = plan.options["norm"]
+    spec = default_pgd(plan.record.options.get("eps", find_threat(norm).usual_radius), norm=norm)
     (outcome,) = evaluate(model.name, select(net, 0, device), some, [spec], seed, progress=progress)
     return TrainResult(
         run=Path(model.name),

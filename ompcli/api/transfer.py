@@ -62,7 +62,7 @@ def transfer(
         origin
     ]
     check_alike([origin, *models])
-    planned = plan_attacks(options, origin.protocol, classes=origin.config.classes)
+    planned = plan_attacks(options, origin.protocol)
     specs = [spec.model_copy(update={"keep": "last"}) for spec in planned]
     if thorough := next((s.attack for s in specs if s.attack not in ("fgsm", "pgd")), None):
         raise InputError(

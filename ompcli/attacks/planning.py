@@ -14,25 +14,24 @@ _TUNING = ("protocol", "loss", "steps", "step_size", "restarts", "target", "effo
 
 
 def plan_attacks(
-    options: AttackOptions, paper: str = "omp", usual: str = "pgd", classes: tuple[str, ...] = ()
+    options: AttackOptions, paper: str = "omp", usual: str = "pgd"
 ) -> list[AttackSpec]:
     """Return a spec for each attack, norm and radius that the options name.
 
     Args:
         paper: The protocol that "paper" stands for.
         usual: The attack, at the norm's usual radius, if none is named.
-        classes: The model's, among which --target names one.
     """
     if options["protocol"] == "paper":
         options = options | {"protocol": paper}  # type: ignore[assignment]
     radii: dict[str, Any] = given({name: dict(options)[name] for name in registry.attacks()})
     radii = radii or {usual: find_threat(options["norm"]).usual_radius}
     _check_tuning(options, list(radii))
-    target = None if options["target"] is None else _class_of(options["target"], classes)
+    target = None if options["target"] is None else str(options["target"]).strip()
     specs = [
         AttackSpec.model_validate(
             {"attack": name, "norm": norm, "eps": eps, "draws": options["draws"]}
-            | {"target": target, "target_name": None if target is None else classes[target]}
+            | {"target_name": target}
             | find_attack(name).settings(options | {"norm": norm}, eps)  # type: ignore[arg-type]
         )
         for name, value in radii.items()
@@ -75,9 +74,16 @@ def _check_tuning(options: AttackOptions, chosen: list[str]) -> None:
             )
 
 
-def _class_of(target: int | str, classes: tuple[str, ...]) -> int:
+def with_target(spec: AttackSpec, classes: tuple[str, ...]) -> AttackSpec:
+    """Return the spec with the number and the name of the class that --target means."""
+    if spec.target_name is None:
+        return spec
+    target = _class_of(spec.target_name, classes)
+    return spec.model_copy(update={"target": target, "target_name": classes[target]})
+
+
+def _class_of(text: str, classes: tuple[str, ...]) -> int:
     """Return the class of this name, or else of this number."""
-    text = str(target).strip()
     for spelling in (str, str.casefold):
         found = [place for place, name in enumerate(classes) if spelling(name) == spelling(text)]
         if len(found) == 1:

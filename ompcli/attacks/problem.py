@@ -20,7 +20,7 @@ from ompcli.models.attacked import AttackedModel
 from ompcli.threats import find_threat
 from ompcli.threats.base import Threat
 
-_BFLOAT16_FROM = 4 / 255 - 1e-6
+BFLOAT16_FROM = 4 / 255 - 1e-6
 """bfloat16 rounds a bright pixel by up to half a level, which would blur a smaller radius."""
 
 CustomLoss = Callable[[Tensor, Runs, bool], tuple[Tensor, Tensor, Tensor | None]]
@@ -120,7 +120,7 @@ class Problem(Rows):
 
     def allows_bfloat16(self) -> Tensor:
         """Return where bfloat16 is faster, and fine enough for the radius and the module."""
-        fine = self.threat.per_pixel(self.clean, self.eps).flatten() >= _BFLOAT16_FROM
+        fine = self.threat.per_pixel(self.clean, self.eps).flatten() >= BFLOAT16_FROM
         return fine & (self.model.autocast and has_bfloat16(self.model.device))
 
     def _confirm(self, runs: Runs) -> Tensor:

@@ -4,11 +4,7 @@ from ompcli.cli import flags
 from ompcli.cli.output import run
 
 
-def demo(
-    context: typer.Context,
-    device: flags.Device = None,
-    seed: flags.Seed = None,
-    json: flags.Json = False,
-) -> None:
+@flags.with_device_flags
+def demo(context: typer.Context) -> None:
     """Train, attack and export a small model: offline, in about a minute."""
     run("demo", context.params)

@@ -1,14 +1,14 @@
-"""The flags that commands share. Their values are checked, and defaulted, by the library."""
+"""The flags that commands share. `core.options` states them, checks them and gives their defaults."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
-DATA = "Data and device"
-_TUNING = "Tuning the attack"
+from ompcli.core import registry
+from ompcli.core.options import AttackOptions, CommonOptions, TrainOptions, flag, option_hints
 
 
 def option(text: str, *names: str, metavar: str = "", panel: str | None = None) -> Any:
@@ -24,74 +24,31 @@ _MODEL = (
 )
 ModelArgument = Annotated[str | None, typer.Argument(help=_MODEL, metavar="MODEL")]
 
-_SETS = (
-    "cifar10, cifar100, fashion-mnist, mnist, svhn, sample, a folder of class folders or an .npz."
-)
-TrainData = Annotated[str | None, option(f"{_SETS} Default: cifar10.", metavar="SET")]
-Data = Annotated[str | None, option(f"{_SETS} Default: the model's.", metavar="SET", panel=DATA)]
-Limit = Annotated[int | None, option("Use only this many images.", metavar="N", panel=DATA)]
-PixelMax = Annotated[
-    float | None, option("The value of white, such as 4095 for 12 bits.", metavar="N", panel=DATA)
-]
 Overwrite = Annotated[bool, option("Replace a file that is not ompcli's output.", "--overwrite")]
-BatchSize = Annotated[int | None, option("Images in a batch.", metavar="N", panel=DATA)]
-Device = Annotated[str | None, option("auto (default), cpu or cuda:N.", metavar="NAME", panel=DATA)]
-Seed = Annotated[int | None, option("Default: 0.", metavar="N", panel=DATA)]
 Json = Annotated[bool, option("Print one JSON document, and nothing else.", "--json")]
 OneRadius = Annotated[str | None, option("PGD's Linf radius. Default: 8/255.", metavar="EPS")]
-_DATA_FLAGS = {
-    "data": Data,
-    "limit": Limit,
-    "pixel_max": PixelMax,
-    "batch_size": BatchSize,
-    "device": Device,
-    "seed": Seed,
-}
 
-_RADII = "8/255, 0.031, a list (2,4,8/255) or a range (1..12/255)"
-_PATHS = "A number from 0, each (default), all, random or ensemble."
-_ATTACK_FLAGS = {
-    "pgd": Annotated[
-        list[str] | None, option(f"PGD at {_RADII}. Default, with no attack: 8/255.", metavar="EPS")
-    ],
-    "audit": Annotated[
-        list[str] | None,
-        option("The figure to trust: AutoAttack's verdict, sooner.", metavar="EPS"),
-    ],
-    "autoattack": Annotated[list[str] | None, option("The reference AutoAttack.", metavar="EPS")],
-    "fgsm": Annotated[list[str] | None, option("FGSM at these radii.", metavar="EPS")],
-    "norm": Annotated[str | None, option("linf (default) or l2.", metavar="NAME")],
-    "path": Annotated[str | None, option(_PATHS, metavar="WHICH")],
-    "protocol": Annotated[
-        str | None, option("paper, omp or wca: a paper's own, weaker attack.", metavar="NAME")
-    ],
-    "report": Annotated[str | None, option("Write a self-contained page.", metavar="FILE.html")],
-    "plot": Annotated[str | None, option("Write the plot: .png, .svg or .pdf.", metavar="FILE")],
-    **_DATA_FLAGS,
-    "split": Annotated[str | None, option("test (default) or train.", metavar="PART", panel=DATA)],
-    "image_size": Annotated[
-        int | None, option("For someone else's network.", metavar="N", panel=DATA)
-    ],
-    "steps": Annotated[int | None, option("PGD's steps. Default: 20.", metavar="N", panel=_TUNING)],
-    "step_size": Annotated[
-        str | None, option("A fixed step. Default: a falling one.", metavar="EPS", panel=_TUNING)
-    ],
-    "restarts": Annotated[
-        int | None, option("PGD's runs. Default: 1.", metavar="N", panel=_TUNING)
-    ],
-    "loss": Annotated[str | None, option("margin (default) or ce.", metavar="NAME", panel=_TUNING)],
-    "draws": Annotated[
-        int | None, option("Of a random model's noise. Default: 50.", metavar="N", panel=_TUNING)
-    ],
-}
+
+def flags_of(kind: type[CommonOptions]) -> dict[str, Any]:
+    """Return a flag for each option. Values stay text, which the library converts and checks."""
+    flags = {}
+    for name, hint in option_hints(kind).items():
+        *_, field, (text, metavar, panel) = get_args(hint)
+        if field.default not in (None, "default") and field.default is not False:
+            text += f" Default: {field.default}."
+        value = list[str] | None if name in registry.attacks() else str | None if metavar else bool
+        flags[name] = Annotated[value, option(text, flag(name), metavar=metavar, panel=panel)]
+    return flags
 
 
 def with_flags(flags: dict[str, Any], command: Callable[..., None]) -> Callable[..., None]:
     """Give a command these flags and --json. It finds their values in its context."""
     own = inspect.signature(command).parameters
     keyword = inspect.Parameter.KEYWORD_ONLY
-    shared = [inspect.Parameter(n, keyword, default=None, annotation=a) for n, a in flags.items()]
-    shared.append(inspect.Parameter("json", keyword, default=False, annotation=Json))
+    shared = [
+        inspect.Parameter(n, keyword, default=False if get_args(a)[0] is bool else None, annotation=a)
+        for n, a in (flags | {"json": Json}).items()
+    ]
     parameters = [*shared, *(parameter.replace(kind=keyword) for parameter in own.values())]
 
     @functools.wraps(command)
@@ -103,5 +60,12 @@ def with_flags(flags: dict[str, Any], command: Callable[..., None]) -> Callable[
     return extended
 
 
-with_attack_flags = functools.partial(with_flags, _ATTACK_FLAGS)
+_DATA_FLAGS = flags_of(CommonOptions)
+_OUTPUTS = {
+    "report": Annotated[str | None, option("Write a self-contained page.", metavar="FILE.html")],
+    "plot": Annotated[str | None, option("Write the plot: .png, .svg or .pdf.", metavar="FILE")],
+}
+with_attack_flags = functools.partial(with_flags, flags_of(AttackOptions) | _OUTPUTS)
+with_train_flags = functools.partial(with_flags, flags_of(TrainOptions))
 with_data_flags = functools.partial(with_flags, _DATA_FLAGS)
+with_device_flags = functools.partial(with_flags, {n: _DATA_FLAGS[n] for n in ("device", "seed")})

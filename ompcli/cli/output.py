@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from typing import Any
@@ -13,6 +14,8 @@ from ompcli.core.progress import Advance, Note, silent
 from ompcli.core.text import printable_copy
 
 _SHARED_AMONG_RANKS = ("train", "attack", "transfer", "compare")
+_QUIET = 30
+"""The seconds after which long work in a pipe or a log says how far it is."""
 
 
 def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
@@ -63,6 +66,8 @@ def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
         *columns, console=err, transient=True, redirect_stdout=False, speed_estimate_period=300
     )
 
+    last_line = [time.monotonic()]
+
     def hide_bar() -> None:
         if bar.live.is_started:
             bar.stop()
@@ -70,6 +75,7 @@ def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
     def show(event: Note | Advance) -> None:
         if isinstance(event, Note):
             hide_bar()
+            last_line[0] = time.monotonic()
             (out if for_people else err).print(event.text, soft_wrap=True)
         elif err.is_interactive:
             if [task.description for task in bar.tasks] != [event.task]:
@@ -78,6 +84,9 @@ def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
                 bar.add_task(event.task)
             bar.update(bar.task_ids[0], completed=event.done, total=event.total)
             bar.start()
+        elif time.monotonic() - last_line[0] > _QUIET and event.done:
+            last_line[0] = time.monotonic()
+            err.print(f"{event.task}: {event.done / event.total:.0%} done")
 
     try:
         # Whatever a library prints is no part of the result.

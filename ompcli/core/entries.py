@@ -18,6 +18,7 @@ class Figure(BaseModel):
     """"clean", or a row's attack."""
     accuracy: float
     protocol: str = "default"
+    norm: str = "linf"
     eps: float | None = None
     path: int | str | None = None
     """A number, or "mean" or "least" over paths."""
@@ -26,15 +27,18 @@ class Figure(BaseModel):
 
     @staticmethod
     def of(row: Row) -> "Figure":
-        same = row.model_dump(include={"attack", "protocol", "eps", "path", "n"})
+        same = row.model_dump(include={"attack", "protocol", "norm", "eps", "path", "n"})
         return Figure(accuracy=row.robust_accuracy, **same)
 
     def title(self) -> str:
-        names = {"fgsm": "FGSM", "pgd": "PGD", "autoattack": "AutoAttack"}
+        names = {"fgsm": "FGSM", "pgd": "PGD", "apgd": "APGD", "autoattack": "AutoAttack"}
         parts = [names.get(self.attack, self.attack.capitalize())]
         if self.eps is not None:
-            parts[0] += f" Linf {format_radius(self.eps)}"
-        parts += [f"the {self.protocol.upper()} paper's protocol"] * (self.protocol != "default")
+            parts[0] += f" {self.norm.capitalize()} {format_radius(self.eps)}"
+        if self.protocol != "default":
+            parts.append(f"the {self.protocol.upper()} paper's protocol")
+        elif self.attack in ("fgsm", "pgd"):
+            parts[0] = f"Margin {parts[0]}"
         if self.path is not None:
             parts.append(
                 f"path {self.path}" if isinstance(self.path, int) else f"{self.path} of paths"

@@ -1,100 +1,201 @@
-"""The keyword options of the public functions: their types, limits and defaults, stated once."""
+"""The options of the public functions and of their commands: types, limits, defaults and help."""
 
+import functools
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
+from ompcli.core import registry
 from ompcli.core.errors import InputError, unknown
 from ompcli.core.radius import Radii, format_radius
 from ompcli.core.specs import DRAWS, SMALLEST_IMAGE, Activation, Loss, Optimiser
+
+
+class Help(NamedTuple):
+    """How --help shows an option. It adds the default itself."""
+
+    text: str
+    metavar: str = ""
+    """Empty for a switch."""
+    panel: str | None = None
+
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Side = Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)]
 Unset = Field(default=None)
+Off = Field(default=False)
+
+_DATA, _TUNING = "Data and device", "Tuning the attack"
+_OMP, _WCA, _RECIPE = "The OMP block", "WCA", "Changing the recipe"
+_SETS = "cifar10, cifar100, fashion-mnist, mnist, svhn, sample, a folder of class folders or an .npz"
 
 
 class CommonOptions(TypedDict, total=False):
     """Options of every function that computes. None always stands for the default."""
 
-    data: Annotated[str | Path | None, Unset]
-    """A named set, a folder of class folders or an .npz file."""
-    limit: Annotated[Count | None, Unset]
-    """Use this many images: the first of a named set, a seeded draw from your own."""
-    pixel_max: Annotated[Positive | None, Unset]
-    """The value of white in data that does not fill its type, such as 4095 for 12 bits."""
-    batch_size: Annotated[Count | None, Unset]
-    device: Annotated[str, Field(default="auto")]
-    """auto, cpu, cuda or cuda:N."""
-    seed: Annotated[int, Field(default=0, ge=0, lt=2**63)]
+    data: Annotated[
+        str | Path | None,
+        Unset,
+        Help(f"{_SETS}. Default: the model's, or to train, cifar10.", "SET", _DATA),
+    ]
+    limit: Annotated[Count | None, Unset, Help("Use only this many images.", "N", _DATA)]
+    pixel_max: Annotated[
+        Positive | None, Unset, Help("The value of white, such as 4095 for 12 bits.", "N", _DATA)
+    ]
+    batch_size: Annotated[Count | None, Unset, Help("Images in a batch.", "N", _DATA)]
+    device: Annotated[str, Field(default="auto"), Help("auto, cpu or cuda:N.", "NAME", _DATA)]
+    seed: Annotated[int, Field(default=0, ge=0, lt=2**63), Help("Fixes every draw.", "N", _DATA)]
 
 
 class TrainOptions(CommonOptions, total=False):
-    arch: Annotated[str, Field(default="resnet20")]
-    omp: Annotated[Literal["a", "b", "c"] | None, Unset]
-    """An OMP block at the first convolution, in the middle, or at the classifier."""
-    omp_at: Annotated[str | None, Unset]
-    """An OMP block at the layer of this name."""
-    paths: Annotated[Count, Field(default=10, le=1000)]
-    lambda_: Annotated[float, Field(default=0.1, ge=0, allow_inf_nan=False)]
-    """The weight of the orthogonality penalty."""
-    all_paths: Annotated[bool, Field(default=False)]
-    """As in the paper: independent paths, each of which sees every image."""
-    omp_fixed: Annotated[bool, Field(default=False)]
-    """The paper's ablation: the paths keep their random weights."""
-    wca: Annotated[Literal["aniso", "iso"] | None, Unset]
-    wca_loss: Annotated[Literal["slides", "code"], Field(default="slides")]
-    wca_features: Annotated[Count | None, Field(default=None, le=4096)]
-    """The bottleneck's width: by default 32, or 256 for more than 10 classes."""
-    baseline: Annotated[str | None, Unset]
-    """pni, adv-bnn, l2p, se-snn, or a defence that an installed package has registered."""
-    init: Annotated[str | Path | None, Unset]
-    """A trained model to start from. Its architecture and data become the defaults."""
-    adv: Annotated[Literal["pgd", "nfgsm", "trades", "iaat"] | None, Unset]
-    finish: Annotated[Literal["pgd", "trades"] | None, Unset]
-    """A stronger adversary for the last epochs."""
-    adv_steps: Annotated[Count | None, Field(default=None, le=1000)]
-    """The steps of any adversary but N-FGSM."""
-    eps: Annotated[str | float | None, Unset]
-    """The Linf radius of adversarial training."""
-    recipe: Annotated[Literal["fast", "paper"], Field(default="fast")]
-    epochs: Annotated[Count | None, Unset]
-    lr: Annotated[Positive | None, Unset]
-    optimiser: Annotated[Optimiser | None, Unset]
-    activation: Annotated[Activation | None, Unset]
-    augment: Annotated[Literal["crop-flip", "crop", "none"] | None, Unset]
-    image_size: Annotated[Side | None, Unset]
-    """The side that the images are resized and cropped to."""
+    arch: Annotated[
+        str,
+        Field(default="resnet20"),
+        Help(
+            "resnet18, 20 or 32, vgg11, 13, 16 or 19, a pretrained timm:NAME or torchvision:NAME, "
+            "or one that a package registers.",
+            "NAME",
+        ),
+    ]
+    omp: Annotated[
+        Literal["a", "b", "c"] | None,
+        Unset,
+        Help("An OMP block at the first, middle or last layer.", "a|b|c"),
+    ]
+    wca: Annotated[
+        Literal["aniso", "iso"] | None,
+        Unset,
+        Help("Learned noise, aligned with the classifier.", "aniso|iso"),
+    ]
+    adv: Annotated[
+        Literal["pgd", "nfgsm", "trades", "iaat"] | None,
+        Unset,
+        Help("Train adversarially: nfgsm (one step), pgd, trades or iaat.", "NAME"),
+    ]
+    baseline: Annotated[
+        str | None, Unset, Help("A rival defence: pni, adv-bnn, l2p or se-snn.", "NAME")
+    ]
+    recipe: Annotated[
+        Literal["fast", "paper"],
+        Field(default="fast"),
+        Help("fast, or paper: as the authors ran it.", "NAME"),
+    ]
+    epochs: Annotated[Count | None, Unset, Help("Default: the recipe's.", "N")]
+    paths: Annotated[Count, Field(default=10, le=1000), Help("The block's alternatives.", "N", _OMP)]
+    lambda_: Annotated[
+        float,
+        Field(default=0.1, ge=0, allow_inf_nan=False),
+        Help("The orthogonality penalty's weight.", "X", _OMP),
+    ]
+    omp_at: Annotated[
+        str | None, Unset, Help("Any layer, such as conv5 or block3_1.", "LAYER", _OMP)
+    ]
+    all_paths: Annotated[bool, Off, Help("Run each image through every path: slower.", "", _OMP)]
+    omp_fixed: Annotated[bool, Off, Help("The paths keep their random weights.", "", _OMP)]
+    wca_loss: Annotated[
+        Literal["slides", "code"],
+        Field(default="slides"),
+        Help("slides, or code: as the authors' code has it.", "NAME", _WCA),
+    ]
+    wca_features: Annotated[
+        Count | None,
+        Field(default=None, le=4096),
+        Help("The bottleneck's width. Default: 32, or 256 past 10 classes.", "N", _WCA),
+    ]
+    init: Annotated[
+        str | Path | None, Unset, Help("Start from this trained model.", "MODEL", _RECIPE)
+    ]
+    eps: Annotated[
+        str | float | None,
+        Unset,
+        Help(
+            "The radius of --adv, such as l2:0.5. Default: 8/255, or the paper's 0.013.",
+            "EPS",
+            _RECIPE,
+        ),
+    ]
+    norm: Annotated[
+        str, Field(default="linf"), Help("The norm of --adv: linf, l2 or l1.", "NAME", _RECIPE)
+    ]
+    finish: Annotated[
+        Literal["pgd", "trades"] | None,
+        Unset,
+        Help("pgd or trades, for the last quarter of the epochs.", "NAME", _RECIPE),
+    ]
+    adv_steps: Annotated[
+        Count | None, Field(default=None, le=1000), Help("Default: 7 for pgd, else 10.", "N", _RECIPE)
+    ]
+    optimiser: Annotated[Optimiser | None, Unset, Help("muon, sgd, adam or lamb.", "NAME", _RECIPE)]
+    activation: Annotated[Activation | None, Unset, Help("silu or relu.", "NAME", _RECIPE)]
+    lr: Annotated[Positive | None, Unset, Help("The peak learning rate.", "X", _RECIPE)]
+    augment: Annotated[
+        Literal["crop-flip", "crop", "none"] | None,
+        Unset,
+        Help("crop-flip, crop or none.", "NAME", _RECIPE),
+    ]
+    precision: Annotated[
+        Literal["bfloat16", "float32"] | None,
+        Unset,
+        Help("bfloat16 or float32. Default: the recipe's.", "NAME", _RECIPE),
+    ]
+    image_size: Annotated[Side | None, Unset, Help("Resize the images to this side.", "N", _DATA)]
 
 
 class AttackOptions(CommonOptions, total=False):
-    fgsm: Annotated[Radii | None, Unset]
-    pgd: Annotated[Radii | None, Unset]
-    apgd: Annotated[Radii | None, Unset]
-    audit: Annotated[Radii | None, Unset]
-    autoattack: Annotated[Radii | None, Unset]
-    norm: Annotated[str, Field(default="linf")]
-    path: Annotated[int | str, Field(default="each")]
-    """A path's number, or each, all, random or ensemble."""
-    protocol: Annotated[Literal["default", "madry", "paper", "omp", "wca"], Field(default="default")]
-    target: Annotated[int | str | None, Unset]
-    effort: Annotated[Positive, Field(default=1.0, le=1000)]
-    steps: Annotated[Count | None, Field(default=None, le=100_000)]
-    step_size: Annotated[str | float | None, Unset]
-    restarts: Annotated[Count, Field(default=1, le=10_000)]
-    loss: Annotated[Loss | None, Unset]
-    draws: Annotated[Count, Field(default=DRAWS, le=10_000)]
-    """Draws of a random model's noise per image: to score it, and in WCA's protocol to attack."""
-    split: Annotated[Literal["test", "train"], Field(default="test")]
-    image_size: Annotated[Side | None, Unset]
-    """The side of the images that someone else's network gets, if it is not its usual one."""
+    """Besides these, every registered attack is an option that takes its radii."""
+
+    # For type checkers. `core.registry` is what makes an attack an option.
+    fgsm: Radii | None
+    pgd: Radii | None
+    apgd: Radii | None
+    audit: Radii | None
+    autoattack: Radii | None
+
+    norm: Annotated[
+        str, Field(default="linf"), Help("linf, l2 or l1, for radii that name none.", "NAME")
+    ]
+    target: Annotated[
+        int | str | None, Unset, Help("An image falls only if it is given this class.", "CLASS")
+    ]
+    path: Annotated[
+        int | str,
+        Field(default="each"),
+        Help("A number from 0, each, all, random or ensemble.", "WHICH"),
+    ]
+    protocol: Annotated[
+        Literal["default", "madry", "paper", "omp", "wca"],
+        Field(default="default"),
+        Help("madry: the literature's PGD. paper, omp or wca: a paper's own, weaker one.", "NAME"),
+    ]
+    split: Annotated[
+        Literal["test", "train"], Field(default="test"), Help("test or train.", "PART", _DATA)
+    ]
+    image_size: Annotated[Side | None, Unset, Help("For someone else's network.", "N", _DATA)]
+    effort: Annotated[
+        Positive, Field(default=1.0, le=1000), Help("Scales what the audit may spend.", "X", _TUNING)
+    ]
+    steps: Annotated[
+        Count | None,
+        Field(default=None, le=100_000),
+        Help("Default: 20 for PGD, 100 for APGD.", "N", _TUNING),
+    ]
+    step_size: Annotated[
+        str | float | None, Unset, Help("A fixed step. Default: a falling one.", "EPS", _TUNING)
+    ]
+    restarts: Annotated[Count, Field(default=1, le=10_000), Help("The runs of PGD.", "N", _TUNING)]
+    loss: Annotated[
+        Loss | None, Unset, Help("margin (default), or ce (APGD's default).", "NAME", _TUNING)
+    ]
+    draws: Annotated[
+        Count, Field(default=DRAWS, le=10_000), Help("Of a random model's noise.", "N", _TUNING)
+    ]
 
 
-_RADII = ("eps", "fgsm", "pgd", "audit", "autoattack", "step_size")
 Options = TypeVar("Options", bound=CommonOptions)
 
 
@@ -116,25 +217,40 @@ def command_line(command: str, arguments: Sequence[str], options: Mapping[str, A
             words += [flag(name)] * value
             continue
         for item in value if isinstance(value, list | tuple) else [value]:
-            is_radius = name in _RADII and isinstance(item, float)
+            is_radius = name in ("eps", "step_size", *registry.attacks()) and isinstance(item, float)
             words += [flag(name), format_radius(item) if is_radius else str(item)]
     return shlex.join(words)
 
 
+def option_hints(kind: type[CommonOptions]) -> dict[str, Any]:
+    """Return each option's annotation, with the registered attacks among `AttackOptions`."""
+    hints = get_type_hints(kind, include_extras=True)
+    attacks = registry.attacks() if kind is AttackOptions else {}
+    for name in (name for name in attacks if get_origin(hints.get(name)) is Annotated):
+        raise InputError(f"a package registers an attack as {flag(name)}, which is an option")
+    radii = {n: Annotated[Radii | None, Unset, Help(a.help, "EPS")] for n, a in attacks.items()}
+    return radii | {name: hint for name, hint in hints.items() if name not in radii}
+
+
 def complete(kind: type[Options], options: Mapping[str, Any]) -> Options:
     """Return the options, checked, with defaults in place of those not given."""
-    hints = get_type_hints(kind)
+    hints = option_hints(kind)
     for name in options.keys() - hints.keys():
         raise unknown("option", name, hints)
     try:
-        return TypeAdapter(kind).validate_python(given(options))
+        return _adapter(kind, tuple(hints)).validate_python(given(options))
     except ValidationError as error:
         fault = error.errors()[0]
         name = str(fault["loc"][0])
         if fault["type"] == "literal_error":
-            raise unknown(flag(name), fault["input"], _choices(hints[name])) from None
+            raise unknown(flag(name), fault["input"], _choices(get_args(hints[name])[0])) from None
         reason = fault["msg"].replace("Input", "it")
         raise InputError(f"{flag(name)} cannot be {fault['input']}: {reason}") from None
+
+
+@functools.cache
+def _adapter(kind: type[CommonOptions], names: tuple[str, ...]) -> TypeAdapter[Any]:
+    return TypeAdapter(TypedDict(kind.__name__, option_hints(kind), total=False))  # type: ignore[operator]
 
 
 def _choices(hint: object) -> list[str]:

@@ -123,6 +123,7 @@ class Entry(BaseModel):
     robust_accuracy: float
     balanced_robust_accuracy: float
     interval: tuple[float, float]
+    reliable: bool = True
     over_seeds: Spread | None
     difference: Difference | None
 

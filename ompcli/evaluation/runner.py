@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ompcli.attacks.planning import find_attack
+from ompcli.attacks.planning import find_attack, with_target
 from ompcli.attacks.problem import problem_for
 from ompcli.attacks.verifier import Verifier
 from ompcli.core import distributed
@@ -64,6 +64,7 @@ def evaluate(
         cache: "resume" keeps a long attack's chunks until it ends. "keep" keeps every result for
             later commands, and "renew" does too, but reads none.
     """
+    specs = [with_target(spec, split.classes) for spec in specs]
     aims, groups = selection.aims, curves(specs)
     job = _Job(name, selection, scored, seed, keep_images, progress)
     job.share_gradients(groups)
@@ -106,7 +107,7 @@ def evaluate(
 
 def attack_once(model: AttackedModel, images: Split, spec: AttackSpec, seed: int) -> Verifier:
     """Attack a few images, all in one chunk."""
-    chunk = images.to(model.device)
+    chunk, spec = images.to(model.device), with_target(spec, images.classes)
     with own_stream(model.device, seed):
         problem = problem_for(spec, model, chunk.images(), chunk.labels, chunk.index, seed)
         return next(Curve([spec]).run(problem, model.logits(problem.clean)))

@@ -1,5 +1,7 @@
 """An ONNX graph, run by onnxruntime, as a torch module without gradients."""
 
+import hashlib
+import os
 from pathlib import Path
 
 import torch
@@ -18,6 +20,10 @@ class OnnxModule(nn.Module):
         import onnxruntime  # Only this kind of model pays for the import.
 
         super().__init__()
+        if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+            onnxruntime.disable_telemetry_events()  # On Windows, the variable alone is not enough.
+        content = graph if isinstance(graph, bytes) else graph.read_bytes()
+        self._digest = hashlib.sha256(content).hexdigest()
         providers: list[object] = [_CPU]
         if device.type == "cuda" and _CUDA in onnxruntime.get_available_providers():
             onnxruntime.set_default_logger_severity(3)  # It warns of plugins that it does without.
@@ -47,6 +53,10 @@ class OnnxModule(nn.Module):
         shapes = {value.name: value.shape for value in self.session.get_inputs()}
         self._noise_width: int = shapes.pop(NOISE, (0, 0))[1]
         ((self._input, self._shape),) = shapes.items()
+
+    def extra_repr(self) -> str:
+        """Name the graph, for the key of a result that is kept."""
+        return self._digest
 
     def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
         """Return the logits. A graph that takes noise gets none, unless it is given."""

@@ -19,6 +19,8 @@ _LATEX = {
     "[": "{[}",
     "*": "{*}",
 } | {sign: f"\\{sign}" for sign in "&%$#_{}"}
+_LAST = {"target", "target_name", "effort", "title"}
+"""Of an attack's settings, the CSV's last columns."""
 
 
 def markdown(result: CompareResult) -> str:
@@ -65,7 +67,7 @@ def comma_separated(result: CompareResult) -> str:
     for entry in result.entries:
         gap = entry.difference
         record = (
-            {"model": entry.name, "runs": len(entry.models)} | entry.attack.model_dump() | setting
+            {"model": entry.name, "runs": len(entry.models)} | entry.attack.model_dump(exclude=_LAST) | setting
         )
         record |= entry.model_dump(
             include={"clean_accuracy", "robust_accuracy", "balanced_robust_accuracy"}
@@ -76,7 +78,9 @@ def comma_separated(result: CompareResult) -> str:
             "seeds_std": entry.over_seeds and entry.over_seeds.std,
             "difference": gap and gap.mean,
             "p_value": gap and gap.p_value,
+            "reliable": entry.reliable,
         }
+        record |= entry.attack.model_dump(include=_LAST)
         records.append({name: _inert(value) for name, value in record.items()})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")

@@ -84,15 +84,15 @@ def _matrix(rows: list[Row]) -> Grid:
 
 def _rows(title: str, rows: list[Row], summaries: list[Summary]) -> Grid:
     first = rows[0]
-    columns: dict[str, Callable[[Row], str]] = {
-        "attack": attack_name,
-        "radius": lambda row: format_radius(row.eps),
-    }
+    columns: dict[str, Callable[[Row], str]] = {"attack": attack_name}
+    if len({row.norm for row in rows}) > 1:
+        columns["norm"] = lambda row: row.norm.capitalize()
+    columns["radius"] = lambda row: format_radius(row.eps)
     if first.path is not None:
         columns["path"] = lambda row: str(row.path)
     columns["clean"] = lambda row: percent(row.clean_accuracy)
     columns["robust"] = lambda row: percent(row.robust_accuracy)
-    columns["95% interval"] = lambda row: interval(row.interval)
+    columns["95% interval"] = lambda row: _interval(row.interval, row.reliable)
     if first.every_path_accuracy is not None:
         columns["every path"] = lambda row: percent(row.every_path_accuracy or 0)
     if first.unbalanced:
@@ -108,7 +108,8 @@ def _rows(title: str, rows: list[Row], summaries: list[Summary]) -> Grid:
             cells = (
                 percent(getattr(s, name)) for s in (summary.clean_accuracy, summary.robust_accuracy)
             )
-            sections[-1].append(["", "", label, *cells] + [""] * (len(columns) - 5))
+            line = [*[""] * list(columns).index("path"), label, *cells]
+            sections[-1].append(line + [""] * (len(columns) - len(line)))
     return Grid(title, list(columns), sections or [lines(rows)])
 
 
@@ -117,7 +118,7 @@ def _comparison(entries: list[Entry], names: dict[str, str], unbalanced: bool) -
         "model": lambda entry: names[entry.name],
         "clean": lambda entry: percent(entry.clean_accuracy),
         "robust": lambda entry: percent(entry.robust_accuracy),
-        "95% interval": lambda entry: interval(entry.interval),
+        "95% interval": lambda entry: _interval(entry.interval, entry.reliable),
     }
     if any(entry.over_seeds for entry in entries):
         columns["seeds sd"] = lambda entry: (
@@ -130,6 +131,11 @@ def _comparison(entries: list[Entry], names: dict[str, str], unbalanced: bool) -
         columns["p"] = _verdict
     lines = [[cell(entry) for cell in columns.values()] for entry in entries]
     return Grid(attack_title(entries[0].attack), list(columns), [lines])
+
+
+def _interval(bounds: tuple[float, float], reliable: bool) -> str:
+    """An interval would lend weight to a figure that the attack does not vouch for."""
+    return interval(bounds) if reliable else "not reliable"
 
 
 def _verdict(entry: Entry) -> str:

@@ -31,7 +31,7 @@ def _inspection(result: Inspection) -> RenderableType:
         layers.add_row(layer.name, f"{layer.change:.3f}", f"{layer.size:.3f}", ratio)
     where = "" if result.path is None else f" of path {result.path}"
     note = (
-        f"Means over {result.n:,} test images, free of noise. The attack is PGD-20, Linf "
+        f"Means over {result.n:,} test images, free of noise. The attack is margin PGD-20, Linf "
         f"{format_radius(result.eps)}, on {result.source}. Logit scale: the logits' deviation."
     )
     parts += [*map(Text, measure_lines(result.measures)), ""]

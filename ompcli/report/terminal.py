@@ -82,7 +82,7 @@ def _bound(result: BoundStudy) -> RenderableType:
     table = new_table("radius", "measured gap", "bound")
     for point in result.points:
         table.add_row(format_radius(point.eps), percent(point.gap), percent(point.bound))
-    note = Text(f"Points of accuracy lost to PGD-20 in Linf, on {result.n:,} test images.", "dim")
+    note = Text(f"Points of accuracy lost to margin PGD-20 in Linf, on {result.n:,} test images.", "dim")
     return Group("", table, "", note, Text(f"Wrote {result.file}"))
 
 
@@ -146,7 +146,7 @@ def _export(result: ExportResult) -> RenderableType:
     if result.robust_accuracy is not None:
         radius = format_radius(result.eps or 0)
         lines.append(
-            f"Under PGD-20, Linf {radius}, made on the model: {result.robust_accuracy:.2%}"
+            f"Under margin PGD-20, Linf {radius}, made on the model: {result.robust_accuracy:.2%}"
         )
     return Group(*map(Text, lines))
 

@@ -1,6 +1,7 @@
 """The sentences that say how a figure was made. Every kind of table carries them."""
 
 import os
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -8,8 +9,7 @@ from ompcli.core.radius import format_radius
 from ompcli.core.results import Row
 from ompcli.core.specs import AttackSpec
 
-_NORMS = {"linf": "Linf", "l2": "L2"}
-_LOSSES = {"margin": "the soft margin", "ce": "cross-entropy"}
+_PROTOCOLS = {"default": "", "madry": ", Madry et al.'s protocol"}
 
 
 def percent(share: float) -> str:
@@ -27,73 +27,88 @@ def short_names(names: Sequence[str]) -> dict[str, str]:
 
 
 def attack_name(spec: AttackSpec) -> str:
-    names = {"fgsm": "FGSM", "pgd": f"PGD-{spec.steps}", "autoattack": "AutoAttack"}
-    return names.get(spec.attack, spec.attack)
+    # Results of formats 1 and 2 have no title. Of those, only a run's PGD is ever shown.
+    return spec.title or f"margin PGD-{spec.steps}"
 
 
 def attack_title(spec: AttackSpec, radius: bool = True) -> str:
-    size = f" {format_radius(spec.eps)}" * radius
-    return f"{attack_name(spec)} {_NORMS[spec.norm]}{size}{_paper(spec)}"
-
-
-def _paper(spec: AttackSpec) -> str:
-    return "" if spec.protocol == "default" else f", the {spec.protocol.upper()} paper's protocol"
-
-
-def method(row: Row) -> str:
-    """Return how a row's attack ran, its radius aside."""
-    if row.is_thorough:
-        return f"{attack_title(row, radius=False)}: {_schedule(row)}; each image's worst case."
-    parts = [f"on {_LOSSES[row.loss]}"]
-    if row.attack == "pgd":
-        if row.step_size is None:
-            parts.append("steps that fall from twice the radius")
-        elif row.protocol == "wca" and row.step_size == row.eps / 10:
-            parts.append("steps of a tenth of the radius")
-        else:
-            parts.append(f"steps of {format_radius(row.step_size)}")
-        parts += ["a random start"] * row.random_start
-        parts += [f"{row.restarts} runs"] * (row.restarts > 1)
-    parts.append(f"each image's {row.keep} iterate")
-    return f"{attack_title(row, radius=False)}: {', '.join(parts)}."
-
-
-def _schedule(row: Row) -> str:
-    if row.attack == "autoattack":
-        random = row.noisy or row.mode == "all" or row.path == "random"
-        variant = "variant for random models" if random else "standard variant"
-        return f"the reference code, in its {variant}"
-    if row.attack == "black-box" and not row.source:
-        return "Square with 5,000 queries, which is far weaker than an attack with gradients"
-    return "margin and targeted attacks in stages, and Square if gradients are masked"
+    size = f" {format_radius(spec.eps)}" if radius else ""
+    target = "" if spec.target_name is None else f", towards {spec.target_name}"
+    paper = _PROTOCOLS.get(spec.protocol, f", the {spec.protocol.upper()} paper's protocol")
+    return f"{attack_name(spec)} {spec.norm.capitalize()}{size}{target}{paper}"
 
 
 def _findings(rows: Sequence[Row]) -> list[str]:
-    """Return what each stage broke and the signs of masking, a line each per model and attack."""
+    """Return what each figure is worth: a few sentences for each model and attack."""
     names, groups, lines = short_names([row.model for row in rows]), defaultdict(list), []
     for row in rows:
-        if row.attack in ("audit", "black-box") and row.stages:
-            groups[row.model, attack_title(row)].append(row)
+        groups[row.model, attack_title(row, radius=False)].append(row)
     for (model, title), group in groups.items():
-        stages: dict[str, float] = defaultdict(float)
-        for stage, count in (item for row in group for item in row.stages.items()):
-            stages[stage] += count / len(group)
-        broke = ", ".join(f"{stage} {max(0, count):,.0f}" for stage, count in stages.items())
-        signs = "; ".join(dict.fromkeys(sign for row in group for sign in row.signs))
-        where = f" on {names[model]}" * (len(names) > 1) + " (mean of paths)" * (len(group) > 1)
-        line = f"Images broken by each stage of {title}{where}: {broke}."
-        if group[0].attack == "audit" or group[0].source:
-            line += f" Signs of masking, acted on: {signs}." if signs else " No sign of masking."
-        lines.append(line)
-    if any(row.is_thorough for row in rows):
-        lines.append("This is an upper bound on robust accuracy, not a proof of it.")
-    return lines
+        title += f" on {names[model]}" if len(names) > 1 else ""
+        # Of a curve, the largest radius has the most to tell.
+        largest = [row for row in group if row.eps == max(each.eps for each in group)]
+        sentences = [*_stages(title, largest, len(largest) < len(group)), *_masking(title, group)]
+        if sentences:
+            lines.append(" ".join(sentences))
+    return lines + _each_alone(rows, names)
+
+
+def _stages(title: str, rows: Sequence[Row], on_curve: bool) -> list[str]:
+    stages: dict[str, float] = defaultdict(float)
+    for stage, count in (item for row in rows for item in row.stages.items()):
+        stages[stage] += count / len(rows)
+    if not stages:
+        return []
+    broke = [f"{stage} {count:,.0f}" for stage, count in stages.items() if round(count) > 0]
+    title += f" up to {format_radius(rows[0].eps)}" if on_curve else ""
+    title += " (mean of paths)" if len(rows) > 1 else ""
+    sentences = [f"Images broken by each stage of {title}: {', '.join(broke) or 'none'}."]
+    if rows[0].attack == "audit" and all(row.reliable for row in rows):
+        late = round(statistics.fmean(row.broken_late for row in rows))
+        sentences.append(
+            f"The last stages still broke {late:,}, so a higher --effort may find more."
+            if late > 0
+            else "The last stages broke no more."
+        )
+    return sentences
+
+
+def _masking(title: str, rows: Sequence[Row]) -> list[str]:
+    signs = "; ".join(dict.fromkeys(sign for row in rows for sign in row.signs))
+    sentences = [f"Signs of gradient masking under {title}: {signs}."] if signs else []
+    if not all(row.reliable for row in rows):
+        masked = max(row.masked for row in rows)
+        sentences.append(
+            f"NOT RELIABLE: {title} had no useful gradient on {masked:,} of the images left "
+            "standing, so the true figure may be far lower."
+        )
+    elif signs and any(row.masked for row in rows):
+        sentences.append(f"It still hid {max(row.masked for row in rows):,} of the images.")
+    elif signs:
+        sentences.append("The images left standing were attacked with a gradient that passed the checks.")
+    elif rows[0].attack == "audit" and rows[0].stages:
+        sentences.append("No sign of masking.")
+    return sentences
+
+
+def _each_alone(rows: Sequence[Row], names: dict[str, str]) -> list[str]:
+    groups: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        if row.broken_alone is not None:
+            where = f" on {names[row.model]}" if len(names) > 1 else ""
+            setting = f"{row.norm.capitalize()} {format_radius(row.eps)}{where}"
+            groups[setting][row.attack].append(row.broken_alone)
+    return [
+        f"At {setting}, the audit alone broke {round(statistics.fmean(counts['audit']), 1):g} "
+        f"images, and AutoAttack alone {round(statistics.fmean(counts['autoattack']), 1):g}."
+        for setting, counts in groups.items()
+    ]
 
 
 def notes(rows: Sequence[Row]) -> list[str]:
     """Return what a reader needs beside a table of these rows."""
     first = rows[0]
-    lines = [method(row) for row in rows]
+    lines = [f"{attack_title(row, radius=False)}: {row.method}." for row in rows]
     lines.append(
         f"Percent of {first.n:,} {first.data} {first.split} images, seed {first.seed}. "
         "Intervals are over images."
@@ -111,14 +126,23 @@ def notes(rows: Sequence[Row]) -> list[str]:
             "again leaves only the images that are right on every path."
         )
     lines += [_noise(row) for row in rows if row.noisy]
+    if first.target_name is not None:
+        lines.append(
+            f"Targeted: an image that was right falls only if it is given {first.target_name}. "
+            "Images of that class cannot fall."
+        )
+    if any(row.batch_dependent for row in rows):
+        lines.append("The answers depend on the rest of the batch, so each image was scored alone.")
     if first.unbalanced:
         lines.append(
             "The classes are unbalanced: always naming the largest would score "
             f"{first.majority_share:.1%}. Balanced is the mean over classes, under attack."
         )
-    lines += _blindness([row for row in rows if not row.is_thorough]) + _findings(rows)
+    lines += _zero_gradients([row for row in rows if not row.is_thorough]) + _findings(rows)
     if first.eight_bit:
         lines.append("The images were rounded to 8 bits before they were scored.")
+    if any(row.eps > 0 for row in rows):
+        lines.append("This is an upper bound on robust accuracy, not a proof of it.")
     if all(row.protocol != "default" for row in rows) and not first.source:
         lines.append("A paper's protocol can overstate robustness: drop --protocol to check.")
     return list(dict.fromkeys(lines))
@@ -131,13 +155,13 @@ def _noise(row: Row) -> str:
     if not row.gradient_draws:
         return f"{scored}; the attack aims at its noise-free logits."
     if row.protocol == "default":
-        return f"{scored}; a gradient is the mean of {row.gradient_draws}."
+        return f"{scored}; a gradient is the mean of {row.gradient_draws} (EOT)."
     return (
-        f"{scored}; under {row.protocol.upper()}'s protocol a gradient takes {row.gradient_draws}."
+        f"{scored}; under the paper's protocol, EOT takes {row.gradient_draws}."
     )
 
 
-def _blindness(rows: Sequence[Row]) -> list[str]:
+def _zero_gradients(rows: Sequence[Row]) -> list[str]:
     names = short_names([row.source or row.model for row in rows])
     most: dict[str, int] = {}
     for row in rows:
@@ -145,7 +169,7 @@ def _blindness(rows: Sequence[Row]) -> list[str]:
         key = attack_name(row) + where
         most[key] = max(most.get(key, 0), row.zero_gradients)
     return [
-        f"{key} met zero gradients on {count:,} of {rows[0].n:,} images: it was blind there."
+        f"{key} met zero gradients on {count:,} of {rows[0].n:,} images, and could not move them."
         for key, count in most.items()
         if count
     ]

@@ -60,10 +60,6 @@ class Model:
         """The attack that `--protocol paper` means for it."""
         return defence_of(self.config).protocol or "omp"
 
-    def fingerprint(self) -> str | None:
-        """Return a text for all that decides its answers, or None if that cannot be known."""
-        return None
-
     def describe(self) -> str:
         parts = [self.config.arch, defence_of(self.config).label]
         if self.paths:
@@ -160,16 +156,6 @@ class TorchModel(Model):
         for _, tensor in sorted(self.net.state_dict().items()):
             digest.update(tensor.cpu().numpy().tobytes())
         return digest.hexdigest()
-
-    def fingerprint(self) -> str | None:
-        # The code of a defence or an architecture from another package may change unseen.
-        plugged_in = not (self.config.arch in ARCHS or is_foreign(self.config.arch))
-        if plugged_in or not type(defence_of(self.config)).__module__.startswith("ompcli."):
-            return None
-        return (
-            self.config.model_dump_json(exclude={"training", "training_files"})
-            + self.weights_hash()
-        )
 
 
 @dataclass(frozen=True, kw_only=True)

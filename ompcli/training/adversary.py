@@ -1,4 +1,4 @@
-"""Adversarial training's images, in Linf: PGD, and N-FGSM as a setting of it."""
+"""Adversarial training's images: PGD, and N-FGSM as a setting of it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from ompcli.archs.network import Network
-from ompcli.attacks.ascent import Reading, ascend
+from ompcli.attacks.engine import last_iterate
 from ompcli.attacks.losses import cross_entropy
+from ompcli.attacks.rules import Fixed
+from ompcli.attacks.step import Evaluation, Runs
+from ompcli.core.draws import StreamDraws
 from ompcli.defences.base import Batch, Perturb
-from ompcli.threat import Linf
+from ompcli.threats import find_threat
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Adversary(Perturb):
     """Iterates are projected to this many radii."""
     as_published: bool = False
     """The OMP authors' way: in evaluation mode, on a random path per step (Eq. 6)."""
+    norm: str = "linf"
 
     def __call__(self, net: Network, batch: Batch) -> Tensor:
         return self.attack(net, batch, self.eps, self.step_size)
@@ -36,10 +40,11 @@ class Adversary(Perturb):
     def attack(
         self, net: Network, batch: Batch, eps: Tensor | float, step_size: Tensor | float
     ) -> Tensor:
-        """Climb the cross-entropy. The radius and the step may be [batch, 1, 1, 1]."""
-        start = batch.images + self.noise * eps * torch.empty_like(batch.images).uniform_(-1, 1)
+        """Ascend the cross-entropy. The radius and the step may be [batch, 1, 1, 1]."""
+        change = find_threat(self.norm).random_change(batch.images, StreamDraws(batch.images), "")
+        start = batch.images + self.noise * eps * change
         with evaluating(net, self.as_published):
-            return self.climb(
+            return self.ascend(
                 net,
                 batch,
                 lambda logits: cross_entropy(logits, batch.labels),
@@ -48,7 +53,7 @@ class Adversary(Perturb):
                 step_size,
             )
 
-    def climb(
+    def ascend(
         self,
         net: Network,
         batch: Batch,
@@ -57,15 +62,26 @@ class Adversary(Perturb):
         eps: Tensor | float,
         step_size: Tensor | float,
     ) -> Tensor:
-        # Paths without a tail cost no more than one, so all are attacked.
-        one_path = self.as_published or (net.has_tail and not batch.split_across_paths)
+        def objective(points: Tensor, runs: Runs) -> Evaluation:
+            return Evaluation(loss(self._logits(net, batch, points)))
 
-        def objective(points: Tensor, rows: Tensor, step: int) -> Reading:
-            paths = [batch.paths[int(torch.randint(len(batch.paths), ()))]] if one_path else None
-            return Reading(loss(batch.logits(net, points, paths)))
+        radii = torch.zeros_like(batch.images[:, :1, :1, :1]) + self.reach * eps
+        runs, rule = Runs.starting(batch.images, radii, start.clamp(0, 1)), Fixed(self.steps, step_size)
+        return last_iterate(runs, objective, find_threat(self.norm), rule).points
 
-        threat, steps = Linf(self.reach * eps), [step_size] * self.steps  # type: ignore[arg-type]
-        return ascend(objective, batch.images, start.clamp(0, 1), threat, steps).images
+    def draws_on_host(self, net: Network, split_across_paths: bool) -> bool:
+        """Whether Python picks the path of each step, which a CUDA graph would then repeat."""
+        return net.has_tail and (self.as_published or not split_across_paths)
+
+    def _logits(self, net: Network, batch: Batch, points: Tensor) -> Tensor:
+        """Return the logits of the paths that a step attacks."""
+        if self.draws_on_host(net, batch.split_across_paths):
+            return batch.logits(net, points, [batch.paths[int(torch.randint(len(batch.paths), ()))]])
+        # Paths without a tail cost no more than one, so all are run.
+        logits = batch.logits(net, points)
+        if not self.as_published:
+            return logits
+        return logits.index_select(0, torch.randint(len(logits), (1,), device=logits.device))
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from typing import Any
 from ompcli.archs.libraries import is_foreign
 from ompcli.core.errors import InputError
 from ompcli.core.options import TrainOptions, command_line, complete, flag, given
-from ompcli.core.radius import parse_radius
 from ompcli.core.specs import ModelConfig
 from ompcli.data import check_pixel_max, is_named, load_split
 from ompcli.data.named import NAMED
@@ -18,6 +17,7 @@ from ompcli.defences import find_baseline
 from ompcli.store.model import AUTHORS, TorchModel
 from ompcli.store.resolve import resolve
 from ompcli.store.runs import RunRecord
+from ompcli.threats import parse_threat
 from ompcli.training.design import design, input_design
 from ompcli.training.recipes import Recipe, make_recipe
 
@@ -29,6 +29,7 @@ _NEEDS = {
     "wca_loss": ("wca",),
     "wca_features": ("wca",),
     "eps": ("adv", "baseline"),
+    "norm": ("adv", "baseline"),
     "finish": ("adv", "baseline"),
     "adv_steps": ("adv", "baseline"),
 }
@@ -51,7 +52,9 @@ def canonical(options: Mapping[str, Any]) -> dict[str, Any]:
     checked = dict(complete(TrainOptions, options))
     chosen: dict[str, Any] = {name: checked[name] for name in given(options) if name != "device"}
     if "eps" in chosen:
-        chosen["eps"] = parse_radius(chosen["eps"], "--eps")
+        norm, chosen["eps"] = parse_threat(chosen["eps"], "--eps", str(checked["norm"]))
+        if norm != checked["norm"]:
+            chosen["norm"] = norm
     if "init" in chosen:
         init = resolve(chosen["init"])
         inherited = {"arch": init.config.arch, "data": init.config.data or init.own_data}

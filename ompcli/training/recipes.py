@@ -9,6 +9,7 @@ from ompcli.archs.libraries import is_foreign
 from ompcli.core.errors import InputError
 from ompcli.core.options import TrainOptions, given
 from ompcli.core.specs import Activation, Optimiser
+from ompcli.threats import find_threat
 from ompcli.training.adversary import Adversary
 from ompcli.training.iaat import Iaat
 from ompcli.training.trades import Trades
@@ -56,6 +57,8 @@ class Recipe:
     """An earlier epoch is kept only if it leads on validation by this many standard errors."""
     as_published: bool = False
     """None of our additions: no mixed precision, validation or recalibration."""
+    precision: Literal["bfloat16", "float32"] | None = None
+    """None: bfloat16 where the hardware has it, unless the recipe is as published."""
 
     def rate(self, epoch: int, share: float) -> float:
         """Return the learning rate `share` of the way through an epoch, which counts from 0."""
@@ -101,7 +104,7 @@ def make_recipe(options: TrainOptions, flips: bool) -> Recipe:
     paper = options["recipe"] == "paper"
     arch = None if is_foreign(options["arch"]) else find_arch(options["arch"])
     recipe = _paper_recipe(arch, options) if paper else _fast_recipe(arch, options)
-    changes = ("epochs", "lr", "batch_size", "optimiser", "activation")
+    changes = ("epochs", "lr", "batch_size", "optimiser", "activation", "precision")
     recipe = replace(
         recipe,
         augment=options["augment"] or ("crop-flip" if flips else "crop"),
@@ -159,11 +162,14 @@ def _adversary(name: str | None, options: TrainOptions) -> Adversary | None:
     if name is None:
         return None
     paper = options["recipe"] == "paper"
-    eps = (0.013 if paper else 8 / 255) if options["eps"] is None else float(options["eps"])
+    norm, threat = options["norm"], find_threat(options["norm"])
+    if paper and not threat.bounds_each_pixel:
+        raise InputError("the papers train in Linf only: drop --recipe, or the norm")
+    eps = (0.013 if paper else threat.usual_radius) if options["eps"] is None else float(options["eps"])
     if name == "nfgsm":
         # No projection: noise and step together cannot pass 3 eps (de Jorge et al., 2022).
-        return Adversary(eps, 1, eps, noise=2, reach=3, as_published=paper)
+        return Adversary(eps, 1, eps, noise=2, reach=3, as_published=paper, norm=norm)
     kind, usual = _ADVERSARIES[name]
     steps = options["adv_steps"] or usual
     step_size = 0.01 if paper else eps * max(1 / 4, 1.75 / steps)
-    return kind(eps, steps, step_size, as_published=paper)
+    return kind(eps, steps, step_size, as_published=paper, norm=norm)

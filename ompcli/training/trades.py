@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ompcli.archs.network import Network
 from ompcli.defences.base import Batch
@@ -19,7 +20,7 @@ class Trades(Adversary):
             with torch.no_grad():
                 clean = batch.logits(net, batch.images).mean(0, keepdim=True)
             start = batch.images + 0.001 * torch.randn_like(batch.images)
-            return self.climb(
+            return self.ascend(
                 net, batch, lambda near: divergence(clean, near), start, self.eps, self.step_size
             )
 
@@ -33,5 +34,5 @@ class Trades(Adversary):
 
 def divergence(clean: Tensor, near: Tensor) -> Tensor:
     """Return [batch]: KL(softmax(clean) || softmax(near)), as a mean over paths."""
-    ours, theirs = clean.log_softmax(-1), near.log_softmax(-1)
-    return (ours.exp() * (ours - theirs)).sum(-1).mean(0)
+    ours, theirs = torch.broadcast_tensors(clean.log_softmax(-1), near.log_softmax(-1))
+    return functional.kl_div(theirs, ours, reduction="none", log_target=True).sum(-1).mean(0)

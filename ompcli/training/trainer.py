@@ -44,16 +44,21 @@ class Trainer:
         self.defence, self.recipe, self.device = defence, recipe, device
         self.split = split.to(device) if split.pixels.nbytes <= _RESIDENT else split
         self.bfloat16 = not recipe.as_published and has_bfloat16(device)
+        if recipe.precision:
+            self.bfloat16 = recipe.precision == "bfloat16"
         steps = recipe.epochs * max(1, len(split) // recipe.batch_size)
         self.optimisers = Optimisers(net, defence, recipe, steps, self.bfloat16)
         self.memory = torch.zeros(int(split.index.max()) + 1, device=device)
         self._splits_batch = net.has_tail and not recipe.all_paths
         self._parallel = Parallel(net, self.memory)
-        # An adversary that draws its path in Python would meet the same one at every replay.
-        draws_paths = recipe.as_published or (net.has_tail and not self._splits_batch)
-        replays = defence.replayable and not (recipe.adversary and draws_paths)
-        replays &= device.type == "cuda" and distributed.count() == 1
-        self._run: Callable[..., Tensor] = CudaGraphs(self._step, device) if replays else self._step
+        adversary = recipe.adversary
+        self.capturable = defence.replayable and not (
+            adversary and adversary.draws_on_host(net, self._splits_batch)
+        )
+        """Whether a step is tensor code alone, which a GPU can replay as a CUDA graph."""
+        self._run: Callable[..., Tensor] = self._step
+        if self.capturable and device.type == "cuda" and distributed.count() == 1:
+            self._run = CudaGraphs(self._step, device, reset=lambda: net.train().zero_grad())
 
     def epoch(self, epoch: int, report: Callable[[float], None]) -> float:
         """Run the epoch of this number, from 0, reporting the share done. Return its mean loss."""

@@ -39,7 +39,7 @@ def validate(trainer: Trainer, split: Split, epoch: int) -> tuple[float, dict[st
     if adversary is None:
         return clean, {"val_accuracy": clean}
     part = split[draw_across_classes(split.labels, _MOST_ATTACKED, 0)]
-    spec = default_pgd(adversary.eps, steps=10)
+    spec = default_pgd(adversary.eps, steps=10, norm=adversary.norm)
     (outcome,) = evaluate("", selection, part, [spec], 0)
     # Balanced, or a network that always names the largest class could win.
     score = outcome.row.balanced_robust_accuracy
