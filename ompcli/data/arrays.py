@@ -63,7 +63,9 @@ class Npz:
         """The labels that occur in the whole file, in order."""
 
     def white(self, pixel_max: float | None) -> float:
-        return find_white(self._arrays(self._key), self._name, pixel_max)
+        # Of 8-bit data, the first few images nearly always settle it.
+        size = CHUNK // 64 if self.dtype.itemsize == 1 else CHUNK
+        return find_white(self._arrays(self._key, size), self._name, pixel_max)
 
     def chunks(self, white: float) -> Iterator[Tensor]:
         for array in self._arrays(self._key):
@@ -102,12 +104,12 @@ class Npz:
             fields = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(start)
             return _Header(*fields, start.tell())
 
-    def _arrays(self, key: str) -> Iterator[np.ndarray]:
+    def _arrays(self, key: str, size: int | None = None) -> Iterator[np.ndarray]:
         header = self._header(key)
         (total, *shape), dtype = header.shape, header.dtype
         values = math.prod(shape)
         # An array stored column by column has no row in one piece.
-        step = max(1, total if header.by_column else CHUNK // max(1, values))
+        step = max(1, total if header.by_column else (size or CHUNK) // max(1, values))
         with self._archive() as archive, archive.open(f"{key}.npy") as stream:
             stream.read(header.start)
             for start in range(0, total, step):

@@ -67,7 +67,8 @@ def unseen_rows(
 
 def _digest(file: Path) -> bytes:
     try:
-        return hashlib.sha256(file.read_bytes()).digest()[:_DIGEST_BYTES]
+        with file.open("rb", buffering=0) as stream:
+            return hashlib.sha256(stream.read()).digest()[:_DIGEST_BYTES]
     except OSError as error:
         raise InputError(f"cannot read {file} ({error.strerror}): mend or remove it") from None
 

@@ -115,13 +115,15 @@ def _read_8_bits(inputs: Preprocessing, file: Path) -> np.ndarray:
     with _opened(file) as stored:
         if _is_deep(stored) and not _is_read_as_8_bits(stored, file, inputs):
             raise _Not8BitError
-        image = ImageOps.exif_transpose(stored)
+        stored.load()
+        ImageOps.exif_transpose(image := stored, in_place=True)
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    fitted = fit_photo(image.convert("RGB"), inputs, tuple(round(255 * v) for v in inputs.border))
-    return np.asarray(fitted.convert("L" if inputs.channels == 1 else "RGB"))
+    colour = image if image.mode == "RGB" else image.convert("RGB")
+    fitted = fit_photo(colour, inputs, tuple(round(255 * v) for v in inputs.border))
+    return np.asarray(fitted.convert("L") if inputs.channels == 1 else fitted)
 
 
 def _is_read_as_8_bits(stored: Image.Image, file: Path, inputs: Preprocessing) -> bool:

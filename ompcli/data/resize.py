@@ -16,6 +16,8 @@ def fit_photo(
     photo: Image.Image, inputs: Preprocessing, border: float | tuple[int, ...]
 ) -> Image.Image:
     size, method = (inputs.width, inputs.height), Image.Resampling[inputs.interpolation.upper()]
+    if photo.size == size and inputs.crop == 1:
+        return photo
     if inputs.crop_mode == "center" and not inputs.resize_first:
         return ImageOps.fit(photo, size, method, (1 - inputs.crop) / 2)
     height, width = _resized_size(photo.height, photo.width, inputs)
