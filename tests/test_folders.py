@@ -127,6 +127,12 @@ def test_classes_that_were_stored_in_the_order_of_text():
     ]
     assert len(set(answers.tolist())) > 4
     assert [row.clean_accuracy for row in rows] == pytest.approx([1] * 5, abs=0.05)
+    np.savez("both.npz", x_train=images, y_train=np.arange(60) % 12, x_test=images, y_test=answers)
+    tuned = ompcli.train(
+        data="both.npz", init="old", wca="iso", wca_features=8, epochs=1, lr=1e-12
+    ).run
+    heads = [load_folder(run)[1].layers.linear for run in (tuned, Path("new"))]
+    torch.testing.assert_close(heads[0].weight, heads[1][0].weight)
 
 
 def test_a_named_set_follows_the_models_numbers():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ompcli.archs.layers import alternatives
+from ompcli.archs.network import Network
 from ompcli.data.classes import class_order
 from ompcli.store.model import ForeignModel, Model, OnnxModel, TorchModel
 
@@ -36,13 +37,18 @@ def reordered(model: Model, like: Model, scratch: Path) -> Model:
     if isinstance(model, OnnxModel):
         return replace(model, file=_reordered_graph(model.file, order, scratch))
     assert isinstance(model, TorchModel)
-    net = copy.deepcopy(model.net)
+    return replace(model, net=reordered_network(model.net, order))
+
+
+def reordered_network(net: Network, order: list[int]) -> Network:
+    """Return a copy whose class k is the network's `order[k]`."""
+    net = copy.deepcopy(net)
     with torch.no_grad():
         for classifier in alternatives(net.layers[-1]):
             for tensor in classifier.state_dict().values():
                 if tensor.shape[:1] == (len(order),):
                     tensor.copy_(tensor[order])
-    return replace(model, net=net)
+    return net
 
 
 def _reordered_graph(file: Path, order: list[int], scratch: Path) -> Path:

@@ -1,7 +1,7 @@
 """From the options to everything that a run needs, checked before anything is written."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ompcli.data.named import NAMED
 from ompcli.data.split import Split
 from ompcli.defences import find_baseline
 from ompcli.store.model import AUTHORS, TorchModel
+from ompcli.store.reorder import reordered_network
 from ompcli.store.resolve import resolve
 from ompcli.store.runs import RunRecord
 from ompcli.training.design import design, input_design
@@ -108,7 +109,7 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
         data_digest=train.digest(),
     )
     test = load("test", model=config)
-    return Plan(options, recipe, config, record, train, test, init)
+    return Plan(options, recipe, config, record, train, test, init and _in_order(init, config))
 
 
 def default_name(chosen: Mapping[str, Any]) -> str:
@@ -125,6 +126,16 @@ def default_name(chosen: Mapping[str, Any]) -> str:
         values["seed"] and f"seed{values['seed']}",
     ]
     return "-".join(filter(None, parts))
+
+
+def _in_order(init: TorchModel, config: ModelConfig) -> TorchModel:
+    """Return the first weights with their classes in the run's order, so that its head is kept."""
+    if init.config.classes == config.classes or sorted(init.config.classes) != sorted(
+        config.classes
+    ):
+        return init
+    net = reordered_network(init.net, [init.config.classes.index(name) for name in config.classes])
+    return replace(init, net=net, config=init.config.model_copy(update={"classes": config.classes}))
 
 
 def _check_together(chosen: Mapping[str, Any]) -> None:
