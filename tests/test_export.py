@@ -123,3 +123,15 @@ def test_an_exported_path_is_the_plain_network(arch, device):
     for images in (torch.rand(1, 1, 28, 28), torch.rand(7, 1, 28, 28)):
         expected = resolve("omp").net(images)[2]
         assert (run(path.file, images=images) - expected).abs().max() < 1e-4 * expected.abs().max()
+
+
+def test_a_network_that_torch_cannot_export_gets_one_line(cli):
+    Path("net.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return x.flatten(1)[:, :10] * (1 if x.sum() > 0 else -1)\n"
+    )
+    status, _, err = cli("export net.py:Net --data sample --limit 4")
+    assert (status, err.count("\n")) == (2, 1)
+    assert "torch cannot export" in err

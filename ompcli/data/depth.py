@@ -33,7 +33,8 @@ def find_white(
 
 def scaled(array: np.ndarray, white: float) -> Tensor | None:
     """Return uint8, or float32 in 0 to 1 where 8 bits would lose levels. None: out of range."""
-    if (array.dtype, white) != (np.uint8, 255) and not _fits(array.min(), array.max(), white):
+    fills_type = array.dtype == np.uint8 and white == 255
+    if not fills_type and not _fits(array.min(), array.max(), white):
         return None
     if white == 255 and array.dtype.kind != "f":
         return torch.from_numpy(np.ascontiguousarray(array, np.uint8))

@@ -1,9 +1,11 @@
 """A frozen module as an ONNX graph."""
 
+import io
 import logging
 import shutil
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import onnx
@@ -53,7 +55,7 @@ def to_onnx(module: nn.Module, inputs: Sequence[Tensor]) -> onnx.ModelProto:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             program = torch.onnx.export(
                 module.eval(),
                 example,
