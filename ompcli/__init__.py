@@ -14,15 +14,15 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from ompcli.api.attack import attack
+    from ompcli.api.audit import audit
     from ompcli.api.compare import compare
     from ompcli.api.demo import demo
     from ompcli.api.export import export
     from ompcli.api.inspect import inspect
+    from ompcli.api.pgd import pgd
     from ompcli.api.recalibrate import recalibrate
     from ompcli.api.study_bound import study_bound
     from ompcli.api.study_noise import study_noise
-    from ompcli.api.audit import audit
-    from ompcli.api.pgd import pgd
     from ompcli.api.train import train
     from ompcli.api.transfer import transfer
     from ompcli.models.selection import load

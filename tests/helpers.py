@@ -20,7 +20,7 @@ from ompcli.defences import build_network
 from ompcli.evaluation.runner import evaluate
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.noisy import NoisyModel
-from ompcli.models.selection import Aim, Selection
+from ompcli.models.selection import Classifiers, Selection
 from ompcli.store.folder import save_folder
 
 OMP, WCA = "sample-omp-c", "sample-wca"
@@ -97,9 +97,11 @@ def attack_module(module, split, *, factor=None, paths=(None,), changes=None, **
     """Return the first outcome of attacking a bare module, with its images."""
     options = complete(AttackOptions, {"device": "cpu"} | options)
     place = (module.to(options["device"]), torch.device(options["device"]), options["batch_size"])
-    aim = Aim(AttackedModel(*place) if factor is None else NoisyModel(*place, factor=factor), paths)
+    classifiers = Classifiers(
+        AttackedModel(*place) if factor is None else NoisyModel(*place, factor=factor), paths
+    )
     specs = [spec.model_copy(update=changes) for spec in plan_attacks(options)]
-    selection = Selection(aim, [aim])
+    selection = Selection(classifiers, [classifiers])
     return evaluate("module", selection, split, specs, options["seed"], keep_images=True)[0]
 
 

@@ -1,16 +1,16 @@
 import pytest
 import torch
+from ompcli.attacks.ascent import Ascent
+from ompcli.threat import L2, Linf
 from torch import nn
 
 import ompcli
 from helpers import OMP, Then, as_split, attack_module, linear, linear_problem, sample
-from ompcli.attacks.ascent import Ascent
 from ompcli.attacks.planning import plan_attacks
 from ompcli.core.options import AttackOptions, complete
 from ompcli.evaluation.runner import evaluate
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.selection import alone
-from ompcli.threat import L2, Linf
 
 NORMS = pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.02, 1), ("l2", 0.07, 2)])
 

@@ -33,7 +33,7 @@ def reference(authors, name):
     ("name", "path"), [(omp("a", 1), 3), (omp("b", 0), 6), (omp("c", 0, "resnet32"), 9)]
 )
 def test_one_path_of_each_layout(name, path, authors, cifar):
-    target = select(resolve(authors / name).net, path, DEVICE).whole.target
+    target = select(resolve(authors / name).net, path, DEVICE).whole.model
     (found,) = clean_accuracies(target, cifar)
     assert 100 * found == pytest.approx(reference(authors, name)["clean"][path], abs=0.03)
 
@@ -45,7 +45,7 @@ def test_the_papers_figures(name, authors, cifar):
     rows = ompcli.attack(authors / name, path=0, protocol="paper", **attacks).results
     clean = [rows[0].clean_accuracy]
     if model.paths:
-        clean = clean_accuracies(select(model.net, "all", DEVICE).whole.target, cifar)
+        clean = clean_accuracies(select(model.net, "all", DEVICE).whole.model, cifar)
     assert [100 * share for share in clean] == pytest.approx(expected["clean"], abs=0.03)
     for row in rows:
         tolerance = 0.2 if row.attack == "fgsm" else 0.6

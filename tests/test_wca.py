@@ -40,7 +40,7 @@ def test_noise_is_drawn_per_image_and_only_in_training(arch):
 @pytest.mark.parametrize("noise", ["aniso", "iso"])
 def test_logit_space_draws_have_the_law_of_the_layers_own(noise):
     net = warmed(config(classes=4, wca=wca(noise)))
-    target = select(net, 0, CPU).whole.target
+    target = select(net, 0, CPU).whole.model
     with torch.no_grad():
         layer = net.layers.linear(net.noise.train()(torch.zeros(100_000, 6)))
     ours = target.sample(torch.zeros(1, 100, 4), torch.randn(100, 1000, target.root.shape[-1]))

@@ -16,7 +16,7 @@ from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import AttackResult
 from ompcli.core.specs import AttackSpec
 from ompcli.evaluation.runner import evaluate
-from ompcli.models.selection import Aim, Selection, parse_path, select, select_model
+from ompcli.models.selection import Classifiers, Selection, parse_path, select, select_model
 from ompcli.store.model import OnnxModel, TorchModel
 from ompcli.store.resolve import find_source, resolve_any
 
@@ -70,7 +70,11 @@ def attack(
     if isinstance(loaded, OnnxModel):
         specs = [as_black_box(spec) if spec.attack == "audit" else spec for spec in specs]
         name, selection, scored = _through_source(loaded, source, selection, specs)
-    paths = [path for aim in (scored.values() if scored else selection.aims) for path in aim.paths]
+    paths = [
+        path
+        for classifiers in (scored.values() if scored else selection.attacked)
+        for path in classifiers.paths
+    ]
     saved.check(guard, split, specs, paths)
     progress(Note(f"Model: {loaded.describe()}"))
 
@@ -84,15 +88,15 @@ def attack(
         keep_images=saved.wanted,
         progress=progress,
     )
-    aim = selection.aims[0]
-    shown = scored[loaded.name] if scored else aim
+    classifiers = selection.attacked[0]
+    shown = scored[loaded.name] if scored else classifiers
     images = saved.write(outcomes, split, loaded.config.classes) if distributed.is_first() else []
     result = session.finish(
         AttackResult,
         [outcome.row for outcome in outcomes],
         split,
         [loaded.name],
-        lambda: [gallery(loaded.name, aim.target, shown, split, specs[-1], seed)],
+        lambda: [gallery(loaded.name, classifiers.model, shown, split, specs[-1], seed)],
     )
     result.files[:0] = images
     return result
@@ -100,12 +104,18 @@ def attack(
 
 def _through_source(
     graph: OnnxModel, source: TorchModel | None, own: Selection, specs: Sequence[AttackSpec]
-) -> tuple[str, Selection, dict[str, Aim] | None]:
+) -> tuple[str, Selection, dict[str, Classifiers] | None]:
     """Return what to attack in a file's place, and what to score. A file has no gradients."""
-    target = own.whole.target
+    attacked_model = own.whole.model
     if source is not None:
         path = parse_path(graph.source_path, source, ["ensemble"])
-        attacked = select(source.net, path, target.device, target.batch_size, noise=target.is_noisy)
+        attacked = select(
+            source.net,
+            path,
+            attacked_model.device,
+            attacked_model.batch_size,
+            noise=attacked_model.is_noisy,
+        )
         return source.name, attacked, {graph.name: own.whole}
     if any(spec.attack != "black-box" for spec in specs):
         raise InputError(

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ompcli.api.session import chance_notes
-from ompcli.core.draws import own_stream
-from ompcli.data.spool import Spool, collect
 from ompcli.attacks.planning import plan_attacks
 from ompcli.core.devices import pick_device, with_gradients
+from ompcli.core.draws import own_stream
 from ompcli.core.errors import InputError
 from ompcli.core.options import AttackOptions, complete
 from ompcli.core.progress import Progress, silent
@@ -22,6 +21,7 @@ from ompcli.core.specs import DRAWS
 from ompcli.data.arrays import to_labels, to_pixels
 from ompcli.data.classes import numbered_classes
 from ompcli.data.split import Split, as_images
+from ompcli.data.spool import Spool, collect
 from ompcli.evaluation.runner import evaluate
 from ompcli.models.modules import from_module
 from ompcli.models.selection import alone

@@ -5,7 +5,6 @@ import os
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -14,8 +13,7 @@ import numpy as np
 from ompcli.api.gallery import gallery
 from ompcli.api.session import Session
 from ompcli.attacks.planning import plan_attacks
-from ompcli.core import distributed
-from ompcli.core.devices import pick_device, with_gradients
+from ompcli.core.devices import with_gradients
 from ompcli.core.errors import InputError
 from ompcli.core.options import AttackOptions, given
 from ompcli.core.progress import Note, Progress, silent
@@ -23,13 +21,13 @@ from ompcli.core.results import CompareResult, Entry
 from ompcli.core.specs import AttackSpec
 from ompcli.data import is_folder
 from ompcli.data.split import Split
-from ompcli.evaluation.runner import Outcome, evaluate
 from ompcli.evaluation.paired import differences
+from ompcli.evaluation.runner import Outcome, evaluate
 from ompcli.evaluation.scores import spread, wilson_interval
 from ompcli.models.selection import parse_path, select_model
 from ompcli.report.page import Gallery
 from ompcli.store.external import is_script
-from ompcli.store.model import Model, OnnxModel, check_alike, naming_model
+from ompcli.store.model import Model, OnnxModel, check_alike
 from ompcli.store.resolve import resolve_any
 
 
@@ -79,7 +77,15 @@ def compare(
         progress(Note(f"Model: {model.describe()}"))
         split = splits[model.name]
         selection = select_model(model, paths[model.name], split, options)
-        found = evaluate(model.name, selection, split, specs, options["seed"], cache="renew" if fresh else "keep", progress=progress)
+        found = evaluate(
+            model.name,
+            selection,
+            split,
+            specs,
+            options["seed"],
+            cache="renew" if fresh else "keep",
+            progress=progress,
+        )
         count = len(found) // len(specs)
         outcomes[model.name] = {s: found[n * count : (n + 1) * count] for n, s in enumerate(specs)}
     rows = [o.row for by_spec in outcomes.values() for spec in specs for o in by_spec[spec]]
@@ -92,8 +98,8 @@ def compare(
 
     def pictures(model: Model) -> Gallery:
         own = splits[model.name]
-        aim = select_model(model, paths[model.name], own, options).aims[0]
-        return gallery(model.name, aim.target, aim, own, specs[-1], options["seed"])
+        classifiers = select_model(model, paths[model.name], own, options).attacked[0]
+        return gallery(model.name, classifiers.model, classifiers, own, specs[-1], options["seed"])
 
     return session.finish(
         CompareResult,
@@ -130,9 +136,7 @@ def _load(
     return list(models.values()), data
 
 
-def _splits(
-    session: Session, models: Sequence[Model], data: str | Path | None
-) -> dict[str, Split]:
+def _splits(session: Session, models: Sequence[Model], data: str | Path | None) -> dict[str, Split]:
     """Return the same images as each model takes them."""
     loaded, splits = {}, {}
     for model in models:

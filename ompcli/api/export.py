@@ -24,8 +24,8 @@ from ompcli.exporting.graph import WithNoise, check_size, to_onnx, with_metadata
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.runtime import OnnxModule
 from ompcli.models.selection import (
-    Aim,
-    graph_target,
+    Classifiers,
+    graph_model,
     noise_factor,
     parse_path,
     plain_module,
@@ -130,7 +130,7 @@ def export(
             progress(note)
         result.clean_accuracy = accuracy(right)
         result.torch_clean_accuracy = accuracy(AttackedModel.right(expected, split.labels))
-        scored = {"": Aim(graph_target(runtime, split, device, size), (None,))}
+        scored = {"": Classifiers(graph_model(runtime, split, device, size), (None,))}
         specs = [default_pgd(eps)]
         (attacked,) = evaluate("", source, split, specs, seed, scored=scored, progress=progress)
         result.eps, result.robust_accuracy = eps, attacked.row.robust_accuracy

@@ -22,8 +22,8 @@ from ompcli.core.radius import parse_radius
 from ompcli.core.results import Inspection, LayerChange
 from ompcli.defences import defence_of
 from ompcli.defences.omp import path_cosines
-from ompcli.evaluation.runner import attack_once
 from ompcli.evaluation.clean import clean_accuracies
+from ompcli.evaluation.runner import attack_once
 from ompcli.models.selection import parse_path, select, select_model
 from ompcli.report.marks import is_plot
 from ompcli.report.outputs import PLOT_KINDS, write_figure
@@ -76,8 +76,8 @@ def inspect(
     split = loaded.load_data(options["data"], "test", limit, seed, pixel_max)
     with TemporaryDirectory() as scratch:
         origin = reordered(origin, loaded, Path(scratch))
-        aim = select_model(origin, number if source is None else 0, split, options).whole
-    attacked = aim.target
+        classifiers = select_model(origin, number if source is None else 0, split, options).whole
+    attacked = classifiers.model
     if not attacked.has_gradients:
         raise InputError(f"{origin.name} has no gradients: name the model that it came from")
     progress(Note(f"Model: {loaded.describe()}"))
@@ -94,7 +94,7 @@ def inspect(
         sizes.append(lengths)
         spreads.append(logits.std(1))
     change, size = torch.cat(sizes, 2).mean(2).T.tolist()
-    every = select(net, parse_path("all", loaded), device, options["batch_size"]).whole.target
+    every = select(net, parse_path("all", loaded), device, options["batch_size"]).whole.model
     return Inspection(
         model=loaded.name,
         path=number if loaded.paths else None,

@@ -105,7 +105,7 @@ def _checked(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 @contextmanager
 def _frozen(module: nn.Module) -> Iterator[None]:
-    """Keep BatchNorm from learning, and autograd from saving what only the weights' gradients need."""
+    """Keep BatchNorm from learning, and autograd from saving what only the weights need."""
     modes = {layer: layer.training for layer in module.modules()}
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     try:

@@ -74,7 +74,7 @@ def recalibrate(
     with own_stream(device, seed):
         Trainer(net, Plain(), recipe, train, device).recalibrate(range(net.paths), _IMAGES, 0)
     before, after = (
-        clean_accuracies(select(each.eval(), "all", device).whole.target, test, seed, progress)
+        clean_accuracies(select(each.eval(), "all", device).whole.model, test, seed, progress)
         for each in (old.net, net)
     )
     clean = Figure(attack="clean", accuracy=sum(after) / len(after), n=len(test), path="mean")

@@ -17,8 +17,8 @@ from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.radius import Radii, parse_radii
 from ompcli.core.results import BoundPoint, BoundStudy
 from ompcli.data.split import Split
-from ompcli.evaluation.runner import attack_once
 from ompcli.evaluation.clean import chances, chunks
+from ompcli.evaluation.runner import attack_once
 from ompcli.models.noisy import NoisyModel
 from ompcli.models.selection import select
 from ompcli.report.marks import is_plot
@@ -53,10 +53,8 @@ def study_bound(
     radii, file = sorted(parse_radii(pgd)), output_path(out, *PLOT_KINDS)
     loaded = resolve(model)
     Guard(loaded.inputs(options["data"]), overwrite).check_file(file, "--out", is_plot)
-    target = select(
-        loaded.net, 0, pick_device(options["device"]), options["batch_size"]
-    ).whole.target
-    if not isinstance(target, NoisyModel):
+    noisy = select(loaded.net, 0, pick_device(options["device"]), options["batch_size"]).whole.model
+    if not isinstance(noisy, NoisyModel):
         raise InputError(f"{loaded.name} has no noise: name a WCA model, such as sample-wca")
     split = loaded.load_data(
         options["data"], "test", options["limit"] or 500, options["seed"], options["pixel_max"]
@@ -65,24 +63,23 @@ def study_bound(
     points = []
     for done, eps in enumerate(radii):
         progress(Advance("attacking", done, len(radii)))
-        points.append(bound_point(target, split, eps, options["seed"]))
+        points.append(bound_point(noisy, split, eps, options["seed"]))
     write_figure(bound_figure(loaded.stem, points), file)
     return BoundStudy(model=loaded.name, n=len(split), points=points, file=file)
 
 
-def bound_point(target: NoisyModel, split: Split, eps: float, seed: int) -> BoundPoint:
+def bound_point(noisy: NoisyModel, split: Split, eps: float, seed: int) -> BoundPoint:
     """Return the measured gap and its bound at one radius, as means over the images."""
     # Every step on every image: stopping early would understate how far the logits can move.
     spec, gaps, bounds = default_pgd(eps).model_copy(update={"keep": "last"}), [], []
-    for _, pool in chunks(target, split):
-        verdict = attack_once(target, pool, spec, seed)
+    for _, pool in chunks(noisy, split):
+        verdict = attack_once(noisy, pool, spec, seed)
         before, after = verdict.clean_logits, verdict.logits
         clean, robust = (
-            chances(target, pool, verdict.images, logits, seed, _DRAWS)
-            for logits in (before, after)
+            chances(noisy, pool, verdict.images, logits, seed, _DRAWS) for logits in (before, after)
         )
         gaps.append((clean - robust)[0])
-        bounds.append(_bound(after[0] - before[0], pool.labels, target.deviations[0]))
+        bounds.append(_bound(after[0] - before[0], pool.labels, noisy.deviations[0]))
     gap, bound = (torch.cat(parts).mean().item() for parts in (gaps, bounds))
     return BoundPoint(eps=eps, gap=gap, bound=bound)
 

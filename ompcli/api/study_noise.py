@@ -94,7 +94,7 @@ def _head(kind: Literal["iso", "aniso"], features: Split, seed: int, progress: P
 @torch.no_grad()
 def _look(kind: str, head: Network, features: Split, seed: int) -> tuple[Bottleneck, NoisePanel]:
     assert head.noise is not None
-    (clean,) = clean_accuracies(select(head, 0, _CPU).whole.target, features, seed)
+    (clean,) = clean_accuracies(select(head, 0, _CPU).whole.model, features, seed)
     weights, factor = head.layers[-1].get_parameter("weight"), head.noise.factor()
     picture = Bottleneck(
         title=f"{kind.capitalize()}tropic noise: {clean:.1%} right",

@@ -162,7 +162,7 @@ def _measure(
     progress: Progress,
 ) -> TrainResult:
     net, test, adversary = model.net, plan.test, plan.recipe.adversary
-    every_path = select(net, parse_path("all", model), device).whole.target
+    every_path = select(net, parse_path("all", model), device).whole.model
     seed = plan.options["seed"]
     # Each draw of a random model is a pass of its own.
     draws, attacked = (4, min(attacked, 100)) if every_path.is_random else (DRAWS, attacked)

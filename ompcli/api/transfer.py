@@ -93,8 +93,8 @@ def transfer(
         split,
         [origin.name, *map(str, targets), *chosen_path],
         lambda: [
-            gallery(name, sources.aims[0].target, aim, split, specs[-1], seed)
-            for name, aim in scored.items()
+            gallery(name, sources.attacked[0].model, classifiers, split, specs[-1], seed)
+            for name, classifiers in scored.items()
         ],
     )
 

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from ompcli.attacks.pgd import Pgd
+from ompcli.attacks.problem import Problem
 from ompcli.attacks.rules import SHARP, Rule
 from ompcli.attacks.step import Runs
 from ompcli.attacks.verifier import Verifier
-from ompcli.attacks.problem import Problem
 from ompcli.core.options import AttackOptions
 
 _MOMENTUM = 0.25
 _RISING = 0.75
-"""The step halves unless the loss rose in more than this share of the steps since the last check."""
+"""The step halves unless the loss rose in more than this share of the latest steps."""
 
 
 @dataclass(frozen=True, kw_only=True)

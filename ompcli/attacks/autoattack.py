@@ -77,7 +77,7 @@ class AutoAttack(Attack):
     def _propose(self, reference: Any, name: str, problem: Problem) -> Tensor:
         clean = problem.clean.contiguous()
         if self._random:
-            # Its own loop hands back the clean image unless one draw falls, and the first that does.
+            # Its own loop hands back the clean image unless a single draw falls.
             reference.apgd.loss = name.removeprefix("apgd-")
             return reference.apgd.perturb(clean, problem.labels, best_loss=True)
         reference.attacks_to_run = [name]
@@ -92,7 +92,9 @@ class _Queried(nn.Module):
         self.model, self._calls = model, 0
         self._report: Callable[[], None] = lambda: None
 
-    def follow(self, report: Callable[[float], None], start: float, width: float, most: int) -> None:
+    def follow(
+        self, report: Callable[[float], None], start: float, width: float, most: int
+    ) -> None:
         """Report progress from `start` to `start + width` over the next `most` calls."""
         self._calls = 0
         self._report = lambda: report(start + width * min(1, self._calls / most))

@@ -27,7 +27,7 @@ _WITH_WEIGHTS = ("conv2d", "linear", "matmul", "addmm", "mm")
 _SOFTNESS = (10.0, 4.0, 20.0)
 _NOISY_COPIES = 4
 _AGREEMENT = 0.7
-"""An inner tensor holds logits if its largest entry is the model's answer on this share of images."""
+"""An inner tensor holds logits if it gives the model's answer on this share of the images."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Approximation:
     inner_logits: bool = False
     """Logits inside the network are attacked, and not the one-hot row or the votes made of them."""
     input_noise: float = 0.0
-    """The gradient is instead the model's own, averaged over copies of the image with this noise."""
+    """The gradient is instead the model's own, averaged over copies with this much noise."""
 
 
 def approximated(model: AttackedModel, how: Approximation, images: Tensor) -> AttackedModel | None:
@@ -57,7 +57,7 @@ def approximated(model: AttackedModel, how: Approximation, images: Tensor) -> At
 
 
 def softened(model: AttackedModel, variant: int) -> AttackedModel:
-    """Return a model or its approximation with softened activations. Each variant has its softness."""
+    """Return a model, or its approximation, with one of a few degrees of softened activations."""
     soft = derivatives.softened(_SOFTNESS[variant % len(_SOFTNESS)])
     if not isinstance(model.module, _Approximated):
         return replace(model, module=_Approximated(model.module, Approximation(soft)))

@@ -45,7 +45,7 @@ class Criterion:
         return labels
 
     def robust(self, labels: Tensor, clean: Tensor, given: Tensor) -> Tensor:
-        """Return each image's result, from the chances that it is right and is `given` that class."""
+        """Return each image's result, from its chances of a right answer and of that class."""
         return given
 
 

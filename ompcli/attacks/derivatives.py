@@ -70,7 +70,7 @@ def _widened(function: Callable[..., Tensor]) -> Derivative:
 
 
 def softened(softness: float = 10.0) -> dict[str, Derivative]:
-    """Saturated and dead units pass a gradient too, so that an attack sees what waking them would do.
+    """Saturated and dead units pass a gradient too, so that an attack can wake them.
 
     A ReLU's slope becomes sigmoid(softness x input / the layer's root mean square).
     """

@@ -1,4 +1,4 @@
-"""The loop around the step. It alone looks at results: it drops finished runs, and refills batches."""
+"""The loop around the step. It alone waits for results, to drop the runs that are done."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

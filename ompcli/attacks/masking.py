@@ -121,7 +121,9 @@ def probe_rows(verifier: Verifier, count: int) -> Tensor:
     return rows[earlier_of_class.argsort(stable=True)[:count]]
 
 
-def unpredictive(problem: Problem, points: Tensor, gradient: Tensor, key: str = "masking") -> Tensor:
+def unpredictive(
+    problem: Problem, points: Tensor, gradient: Tensor, key: str = "masking"
+) -> Tensor:
     """Return where the gradient does not predict the margin's change along random directions.
 
     It is cleared at any one scale: rounding hides the small ones, and curvature the large.
@@ -229,4 +231,6 @@ def _agree(own: Tensor, other: Tensor | None) -> bool:
 
 
 def _cosine(one: Tensor, other: Tensor) -> Tensor:
-    return functional.cosine_similarity(one.flatten(1).double(), other.flatten(1).double(), 1, 1e-300)
+    return functional.cosine_similarity(
+        one.flatten(1).double(), other.flatten(1).double(), 1, 1e-300
+    )

@@ -1,6 +1,6 @@
 """PGD (Madry et al., 2018), by our rules or a paper's."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -23,7 +23,14 @@ _PROBES = 6
 
 
 class Pgd(Attack):
-    options = ("protocol", "loss", "steps", "step_size", "restarts", "target")
+    options: ClassVar[tuple[str, ...]] = (
+        "protocol",
+        "loss",
+        "steps",
+        "step_size",
+        "restarts",
+        "target",
+    )
     descends = True
 
     def __init__(self, spec: AttackSpec) -> None:
@@ -107,7 +114,9 @@ class Pgd(Attack):
 def _size(options: AttackOptions) -> float | None:
     if options["step_size"] is None:
         return None
-    sizes = parse_radii(options["step_size"], per_pixel=find_threat(options["norm"]).bounds_each_pixel)
+    sizes = parse_radii(
+        options["step_size"], per_pixel=find_threat(options["norm"]).bounds_each_pixel
+    )
     if len(sizes) != 1 or sizes[0] == 0:
         raise InputError("--step-size takes one value above 0, such as 2/255")
     return sizes[0]

@@ -23,7 +23,7 @@ def plan_attacks(
         usual: The attack, at the norm's usual radius, if none is named.
     """
     if options["protocol"] == "paper":
-        options = options | {"protocol": paper}  # type: ignore[assignment]
+        options = complete(AttackOptions, {**options, "protocol": paper})
     radii: dict[str, Any] = given({name: dict(options)[name] for name in registry.attacks()})
     radii = radii or {usual: find_threat(options["norm"]).usual_radius}
     _check_tuning(options, list(radii))
@@ -32,7 +32,7 @@ def plan_attacks(
         AttackSpec.model_validate(
             {"attack": name, "norm": norm, "eps": eps, "draws": options["draws"]}
             | {"target_name": target}
-            | find_attack(name).settings(options | {"norm": norm}, eps)  # type: ignore[arg-type]
+            | find_attack(name).settings(options | {"norm": norm}, eps)
         )
         for name, value in radii.items()
         for norm, eps in parse_threats(value, options["norm"])

@@ -24,8 +24,8 @@ BFLOAT16_FROM = 4 / 255 - 1e-6
 """bfloat16 rounds a bright pixel by up to half a level, which would blur a smaller radius."""
 
 CustomLoss = Callable[[Tensor, Runs, bool], tuple[Tensor, Tensor, Tensor | None]]
-"""Runs the model on some runs' points, in bfloat16 or not. Gives the logits, the loss to ascend, and
-the score that ranks iterates if that is not the criterion's."""
+"""Runs the model on some runs' points, in bfloat16 or not. Gives the logits, the loss to ascend,
+and the score that ranks iterates if that is not the criterion's."""
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,11 @@ def drawn_loss(problem: Problem, spec: AttackSpec, key: str) -> Loss | CustomLos
 def problem_for(
     spec: AttackSpec, model: AttackedModel, clean: Tensor, labels: Tensor, index: Tensor, seed: int
 ) -> Problem:
-    eps, threat, criterion = radii(spec.eps, clean), find_threat(spec.norm), criterion_for(spec.target)
+    eps, threat, criterion = (
+        radii(spec.eps, clean),
+        find_threat(spec.norm),
+        criterion_for(spec.target),
+    )
     return Problem(model, clean, labels, index, eps, threat, seed, criterion, spec.eight_bit)
 
 

@@ -52,13 +52,18 @@ def square(
             draws = part.draws.uniform(f"{key} {query}", _BLOCK, 5 + channels)
         if done.any():
             found[rows[done]] = best[done]
-            part, rows, best, score, draws = part[~done], *(x[~done] for x in (rows, best, score, draws))
+            part, rows, best, score, draws = (
+                part[~done],
+                *(x[~done] for x in (rows, best, score, draws)),
+            )
             if len(rows) == 0:
                 break
         share = _FIRST_SHARE / 2 ** bisect.bisect_left(_HALVED_AFTER, query)
         side = max(1, min(round((share * height * width) ** 0.5), height - 1, width - 1))
         uniform = draws[:, number % _BLOCK]
-        points = part.project(part.clean + threat.square_proposal(best - part.clean, part.eps, side, uniform))
+        points = part.project(
+            part.clean + threat.square_proposal(best - part.clean, part.eps, side, uniform)
+        )
         new, done = scored(part, points)
         # An equal score moves on too, or a flat output would hold the search in place.
         better = (new >= score) | done

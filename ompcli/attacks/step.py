@@ -23,7 +23,7 @@ class Runs(Rows):
     points: Tensor
     step_size: Tensor
     sharpness: Tensor
-    """[runs]: the loss's setting, from an even push towards all near classes to the nearest alone."""
+    """[runs]: the loss's setting, from 1, which pushes all near classes, to the nearest alone."""
     done: Tensor
     """[runs]: whether `best` fools the model, so that nothing is left to gain."""
     gradient: Tensor | None = None

@@ -70,7 +70,9 @@ class Verifier:
         for name in ("logits", "broken_late"):
             getattr(self, name)[:, rows] = getattr(other, name)[:, theirs]
         for stage in (*self.broken, *other.broken):
-            self.broken[stage][:, rows] = other.broken[stage][:, theirs] if stage in other.broken else 0
+            self.broken[stage][:, rows] = (
+                other.broken[stage][:, theirs] if stage in other.broken else 0
+            )
         for sign in other.signs:
             self.note(sign)
 
@@ -89,7 +91,7 @@ class Verifier:
             self.signs.append(sign)
 
     def margins(self) -> tuple[Tensor, Tensor]:
-        """Return each image's margin when clean, and at its best candidate, as means over members."""
+        """Return each image's margin when clean and at its best candidate: means over members."""
         criterion, labels = self.problem.criterion, self.problem.labels
         clean, now = (criterion.margin(z, labels).mean(0) for z in (self.clean_logits, self.logits))
         return clean, now

@@ -1,9 +1,9 @@
-"""The flags that commands share. `core.options` states them, checks them and gives their defaults."""
+"""The flags that commands share. `core.options` states them, and checks their values."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -46,7 +46,9 @@ def with_flags(flags: dict[str, Any], command: Callable[..., None]) -> Callable[
     own = inspect.signature(command).parameters
     keyword = inspect.Parameter.KEYWORD_ONLY
     shared = [
-        inspect.Parameter(n, keyword, default=False if get_args(a)[0] is bool else None, annotation=a)
+        inspect.Parameter(
+            n, keyword, default=False if get_args(a)[0] is bool else None, annotation=a
+        )
         for n, a in (flags | {"json": Json}).items()
     ]
     parameters = [*shared, *(parameter.replace(kind=keyword) for parameter in own.values())]

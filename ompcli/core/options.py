@@ -4,7 +4,16 @@ import functools
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from pydantic import Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
@@ -32,7 +41,9 @@ Off = Field(default=False)
 
 _DATA, _TUNING = "Data and device", "Tuning the attack"
 _OMP, _WCA, _RECIPE = "The OMP block", "WCA", "Changing the recipe"
-_SETS = "cifar10, cifar100, fashion-mnist, mnist, svhn, sample, a folder of class folders or an .npz"
+_SETS = (
+    "cifar10, cifar100, fashion-mnist, mnist, svhn, sample, a folder of class folders or an .npz"
+)
 
 
 class CommonOptions(TypedDict, total=False):
@@ -86,7 +97,9 @@ class TrainOptions(CommonOptions, total=False):
         Help("fast, or paper: as the authors ran it.", "NAME"),
     ]
     epochs: Annotated[Count | None, Unset, Help("Default: the recipe's.", "N")]
-    paths: Annotated[Count, Field(default=10, le=1000), Help("The block's alternatives.", "N", _OMP)]
+    paths: Annotated[
+        Count, Field(default=10, le=1000), Help("The block's alternatives.", "N", _OMP)
+    ]
     lambda_: Annotated[
         float,
         Field(default=0.1, ge=0, allow_inf_nan=False),
@@ -128,7 +141,9 @@ class TrainOptions(CommonOptions, total=False):
         Help("pgd or trades, for the last quarter of the epochs.", "NAME", _RECIPE),
     ]
     adv_steps: Annotated[
-        Count | None, Field(default=None, le=1000), Help("Default: 7 for pgd, else 10.", "N", _RECIPE)
+        Count | None,
+        Field(default=None, le=1000),
+        Help("Default: 7 for pgd, else 10.", "N", _RECIPE),
     ]
     optimiser: Annotated[Optimiser | None, Unset, Help("muon, sgd, adam or lamb.", "NAME", _RECIPE)]
     activation: Annotated[Activation | None, Unset, Help("silu or relu.", "NAME", _RECIPE)]
@@ -177,7 +192,9 @@ class AttackOptions(CommonOptions, total=False):
     ]
     image_size: Annotated[Side | None, Unset, Help("For someone else's network.", "N", _DATA)]
     effort: Annotated[
-        Positive, Field(default=1.0, le=1000), Help("Scales what the audit may spend.", "X", _TUNING)
+        Positive,
+        Field(default=1.0, le=1000),
+        Help("Scales what the audit may spend.", "X", _TUNING),
     ]
     steps: Annotated[
         Count | None,
@@ -217,7 +234,9 @@ def command_line(command: str, arguments: Sequence[str], options: Mapping[str, A
             words += [flag(name)] * value
             continue
         for item in value if isinstance(value, list | tuple) else [value]:
-            is_radius = name in ("eps", "step_size", *registry.attacks()) and isinstance(item, float)
+            is_radius = name in ("eps", "step_size", *registry.attacks()) and isinstance(
+                item, float
+            )
             words += [flag(name), format_radius(item) if is_radius else str(item)]
     return shlex.join(words)
 
@@ -238,7 +257,7 @@ def complete(kind: type[Options], options: Mapping[str, Any]) -> Options:
     for name in options.keys() - hints.keys():
         raise unknown("option", name, hints)
     try:
-        return _adapter(kind, tuple(hints)).validate_python(given(options))
+        return _adapter(kind.__name__, tuple(hints.items())).validate_python(given(options))
     except ValidationError as error:
         fault = error.errors()[0]
         name = str(fault["loc"][0])
@@ -249,8 +268,8 @@ def complete(kind: type[Options], options: Mapping[str, Any]) -> Options:
 
 
 @functools.cache
-def _adapter(kind: type[CommonOptions], names: tuple[str, ...]) -> TypeAdapter[Any]:
-    return TypeAdapter(TypedDict(kind.__name__, option_hints(kind), total=False))  # type: ignore[operator]
+def _adapter(name: str, hints: tuple[tuple[str, Any], ...]) -> TypeAdapter[Any]:
+    return TypeAdapter(TypedDict(name, dict(hints), total=False))  # type: ignore[operator]
 
 
 def _choices(hint: object) -> list[str]:

@@ -79,7 +79,9 @@ def _fingerprint(model: AttackedModel, split: Split) -> str:
     digest = hashlib.sha256(f"{type(model).__name__} {model.module!r}".encode())
     with own_stream(model.device, 0):
         clean = split[:2].images().to(model.device)
-        answers = model.logits(torch.cat([clean, (clean + 0.03 * torch.randn_like(clean)).clamp(0, 1)]))
+        answers = model.logits(
+            torch.cat([clean, (clean + 0.03 * torch.randn_like(clean)).clamp(0, 1)])
+        )
     tensors = [*model.module.state_dict().values(), getattr(model, "factor", None), answers]
     for tensor in (each for each in tensors if isinstance(each, Tensor)):
         digest.update(tensor.dequantize().float().numpy(force=True).tobytes())

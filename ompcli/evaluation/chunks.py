@@ -9,7 +9,7 @@ from torch import Tensor
 from ompcli.core.results import Row
 from ompcli.data.split import Split
 from ompcli.evaluation.scores import accuracy, figures
-from ompcli.models.selection import Aim
+from ompcli.models.selection import Classifiers
 
 _TOLERATED = 0.02
 """The share of the images that may be masked in a reliable row. It bounds the row's error."""
@@ -57,7 +57,7 @@ class ChunkResult:
             self.images[lower] = smaller.images[lower]
 
     def rows(
-        self, place: int, aim: Aim, split: Split, fields: Mapping[str, object]
+        self, place: int, classifiers: Classifiers, split: Split, fields: Mapping[str, object]
     ) -> Iterator[tuple[Row, Tensor]]:
         """Yield the rows of one scored model, each with its images' scores."""
         clean, robust = self.clean[place], self.robust[place]
@@ -65,19 +65,21 @@ class ChunkResult:
             "data": split.name,
             "split": split.part,
             "left_out": split.left_out,
-            "noisy": aim.target.is_noisy,
-            "batch_dependent": aim.target.batch_dependent,
+            "noisy": classifiers.model.is_noisy,
+            "batch_dependent": classifiers.model.batch_dependent,
             "zero_gradients": self.zero_gradients,
             "signs": self.signs,
             "masked": self.masked,
             "reliable": self.masked <= _TOLERATED * len(split),
         }
-        if aim.paths == ("random",):
+        if classifiers.paths == ("random",):
             common["every_path_accuracy"] = accuracy(robust.prod(0))
             clean, robust = clean.mean(0, keepdim=True), robust.mean(0, keepdim=True)
-        for member, (path, was, now) in enumerate(zip(aim.paths, clean, robust, strict=True)):
+        for member, (path, was, now) in enumerate(
+            zip(classifiers.paths, clean, robust, strict=True)
+        ):
             counts = {
-                stage: (each[member] if len(each) == len(aim.paths) else each.mean()).item()
+                stage: (each[member] if len(each) == len(classifiers.paths) else each.mean()).item()
                 for stage, each in (self.broken | {"": self.broken_late}).items()
             }
             own = {"path": path, "broken_late": counts.pop(""), "stages": counts}

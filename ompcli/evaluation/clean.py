@@ -52,7 +52,10 @@ class CleanChunk:
     """What every attack on a chunk needs of its clean images, computed once."""
 
     def __init__(self, selection: Selection, chunk: Split, seed: int) -> None:
-        self._whole, self._aims = selection.whole.target, [aim.target for aim in selection.aims]
+        self._whole, self._attacked = (
+            selection.whole.model,
+            [classifiers.model for classifiers in selection.attacked],
+        )
         self._chunk, self._seed = chunk, seed
         self._logits: dict[AttackedModel, Tensor] = {}
         self._chances: dict[tuple[AttackedModel, int], Tensor] = {}
@@ -70,7 +73,11 @@ class CleanChunk:
         def loss(images: Tensor, runs: Runs, bfloat16: bool) -> tuple[Tensor, Tensor, None]:
             logits.append(model.forward(images))
             labels = problem.labels[runs.row]
-            return logits[-1], problem.criterion.loss(spec.loss, logits[-1], labels, runs.sharpness), None
+            return (
+                logits[-1],
+                problem.criterion.loss(spec.loss, logits[-1], labels, runs.sharpness),
+                None,
+            )
 
         if (key := (model, spec.loss)) not in self._gradients:
             self._gradients[key] = replace(problem, eight_bit=False).gradient(problem.clean, loss)
@@ -80,11 +87,11 @@ class CleanChunk:
     def logits(self, model: AttackedModel) -> Tensor:
         if model not in self._logits:
             # The paths' logits come from one pass through the stem.
-            source = self._whole if model in self._aims else model
+            source = self._whole if model in self._attacked else model
             with own_stream(model.device, self._seed, 3, int(self._chunk.index[0])):
                 logits = self._logits[source] = source.logits(self._chunk.images())
             if source is self._whole:
-                self._logits |= zip(self._aims, logits.chunk(len(self._aims)), strict=True)
+                self._logits |= zip(self._attacked, logits.chunk(len(self._attacked)), strict=True)
         return self._logits[model]
 
     def chances(self, model: AttackedModel, draws: int) -> Tensor:

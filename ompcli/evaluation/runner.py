@@ -27,7 +27,7 @@ from ompcli.evaluation.chunks import ChunkResult
 from ompcli.evaluation.clean import CleanChunk, chances, chunks
 from ompcli.evaluation.curves import Curve, curves
 from ompcli.models.attacked import AttackedModel
-from ompcli.models.selection import Aim, Selection
+from ompcli.models.selection import Classifiers, Selection
 
 Value = TypeVar("Value")
 _MOST_GRADIENTS = 16
@@ -52,7 +52,7 @@ def evaluate(
     specs: Sequence[AttackSpec],
     seed: int,
     *,
-    scored: Mapping[str, Aim] | None = None,
+    scored: Mapping[str, Classifiers] | None = None,
     keep_images: bool = False,
     cache: Literal["resume", "keep", "renew"] = "resume",
     progress: Progress = silent,
@@ -65,13 +65,15 @@ def evaluate(
             later commands, and "renew" does too, but reads none.
     """
     specs = [with_target(spec, split.classes) for spec in specs]
-    aims, groups = selection.aims, curves(specs)
+    attacked, groups = selection.attacked, curves(specs)
     job = _Job(name, selection, scored, seed, keep_images, progress)
     job.share_gradients(groups)
-    parts: dict[AttackSpec, list[list[ChunkResult]]] = {spec: [[] for _ in aims] for spec in specs}
-    images = {spec: [_on_disk(split) if keep_images else None for _ in aims] for spec in specs}
+    parts: dict[AttackSpec, list[list[ChunkResult]]] = {
+        spec: [[] for _ in attacked] for spec in specs
+    }
+    images = {spec: [_on_disk(split) if keep_images else None for _ in attacked] for spec in specs}
     store, computed = None, set()
-    for rows, chunk in chunks(selection.whole.target, split):
+    for rows, chunk in chunks(selection.whole.model, split):
         is_long = (rows.stop < len(split) or len(groups) > 1) and any(s.is_thorough for s in specs)
         if store is None and (is_long or cache != "resume"):
             store = ResultCache(job.models(), split, *job.settings(), cache == "resume")
@@ -88,7 +90,9 @@ def evaluate(
                     store.keep(group, rows, results)
             elif rows.start == 0 and cache == "resume":
                 progress(Note("Resuming an attack that was interrupted"))
-            for (place, path), (radius, spec) in itertools.product(enumerate(results), enumerate(group)):
+            for (place, path), (radius, spec) in itertools.product(
+                enumerate(results), enumerate(group)
+            ):
                 result, on_disk = path[radius], images[spec][place]
                 if on_disk is not None and result.images is not None:
                     on_disk[rows], result.images = result.images, None
@@ -96,10 +100,14 @@ def evaluate(
     if store and (cache == "resume" or not store.lasts):
         store.clear()
     outcomes = [
-        Outcome(row.model_copy(update={"kept": cache == "keep" and spec not in computed}), scores, on_disk)
+        Outcome(
+            row.model_copy(update={"kept": cache == "keep" and spec not in computed}),
+            scores,
+            on_disk,
+        )
         for spec in specs
-        for aim, each, on_disk in zip(aims, parts[spec], images[spec], strict=True)
-        for row, scores in job.rows(spec, aim, ChunkResult.joined(each), split)
+        for classifiers, each, on_disk in zip(attacked, parts[spec], images[spec], strict=True)
+        for row, scores in job.rows(spec, classifiers, ChunkResult.joined(each), split)
     ]
     _count_broken_alone(outcomes)
     return outcomes
@@ -119,21 +127,24 @@ class _Job:
 
     name: str
     selection: Selection
-    scored: Mapping[str, Aim] | None
+    scored: Mapping[str, Classifiers] | None
     seed: int
     keep_images: bool
     progress: Progress
 
-    def scorers(self, aim: Aim) -> Mapping[str, Aim]:
-        return self.scored or {self.name: aim}
+    def scorers(self, classifiers: Classifiers) -> Mapping[str, Classifiers]:
+        return self.scored or {self.name: classifiers}
 
     def models(self) -> list[AttackedModel]:
-        return [aim.target for aim in (self.selection.whole, *(self.scored or {}).values())]
+        return [
+            classifiers.model
+            for classifiers in (self.selection.whole, *(self.scored or {}).values())
+        ]
 
     def settings(self) -> list[object]:
         """Return what decides the results, besides the models, the images and the attack."""
-        paths = [aim.paths for aim in self.selection.aims]
-        return [paths, self.seed, self.keep_images, self.selection.whole.target.batch_size]
+        paths = [classifiers.paths for classifiers in self.selection.attacked]
+        return [paths, self.seed, self.keep_images, self.selection.whole.model.batch_size]
 
     def share_gradients(self, groups: Sequence[Sequence[AttackSpec]]) -> None:
         """Decide whether the clean pass also gives the first gradient.
@@ -141,7 +152,7 @@ class _Job:
         Several paths share one pass without it, so they gain only if a gradient is used twice.
         """
         uses = sum(len(group) for group in groups if Curve(group).uses_clean_gradient)
-        paths = len(self.selection.aims)
+        paths = len(self.selection.attacked)
         self._shares_gradients = paths == 1 or (uses > 1 and paths <= _MOST_GRADIENTS)
 
     def begin(self, chunk: Split) -> None:
@@ -152,14 +163,14 @@ class _Job:
 
     def attack(self, specs: Sequence[AttackSpec], report: Callable[[float], None]) -> Results:
         """Return the results of one curve, over every rank's share of the chunk."""
-        aims, curve, own = self.selection.aims, Curve(specs), []
-        for number, aim in enumerate(aims if len(self._chunk) else []):
+        attacked, curve, own = self.selection.attacked, Curve(specs), []
+        for number, classifiers in enumerate(attacked if len(self._chunk) else []):
 
             def on_path(share: float, number: int = number) -> None:
-                report((number + share) / len(aims))
+                report((number + share) / len(attacked))
 
             on_path(0)
-            own.append(self._within_memory(partial(self._on_path, curve, aim, on_path)))
+            own.append(self._within_memory(partial(self._on_path, curve, classifiers, on_path)))
         shares = [results for results in distributed.gather(own) if results]
         return [
             [ChunkResult.joined(each, side_by_side=True) for each in zip(*path, strict=True)]
@@ -167,19 +178,19 @@ class _Job:
         ]
 
     def rows(
-        self, spec: AttackSpec, aim: Aim, result: ChunkResult, split: Split
+        self, spec: AttackSpec, classifiers: Classifiers, result: ChunkResult, split: Split
     ) -> list[tuple[Row, Tensor]]:
-        """Return the rows of one attack on one aim, each with its images' scores."""
-        scorers, several = self.scorers(aim), len(aim.paths) > 1
+        """Return the rows of one attack on one model, each with its images' scores."""
+        scorers, several = self.scorers(classifiers), len(classifiers.paths) > 1
         fields = spec.model_dump() | {
             "seed": self.seed,
             "seconds": result.seconds / sum(len(scorer.paths) for scorer in scorers.values()),
-            "gradient_draws": spec.gradient_draws or aim.target.eot_draws,
-            "method": find_attack(spec.attack)(spec).method(aim.target),
+            "gradient_draws": spec.gradient_draws or classifiers.model.eot_draws,
+            "method": find_attack(spec.attack)(spec).method(classifiers.model),
             "mode": "all" if several else "single",
         }
         if self.scored is not None:
-            source_path = "all" if several else aim.paths[0]
+            source_path = "all" if several else classifiers.paths[0]
             fields |= {"mode": "transfer", "source": self.name, "source_path": source_path}
         return [
             row
@@ -187,8 +198,10 @@ class _Job:
             for row in result.rows(place, scorer, split, fields | {"model": name})
         ]
 
-    def _on_path(self, curve: Curve, aim: Aim, report: Callable[[float], None]) -> list[ChunkResult]:
-        chunk, model, spec = self._chunk, aim.target, curve.specs[0]
+    def _on_path(
+        self, curve: Curve, classifiers: Classifiers, report: Callable[[float], None]
+    ) -> list[ChunkResult]:
+        chunk, model, spec = self._chunk, classifiers.model, curve.specs[0]
         started, results = time.perf_counter(), list[ChunkResult]()
         problem = problem_for(spec, model, chunk.images(), chunk.labels, chunk.index, self.seed)
         if self._shares_gradients and curve.uses_clean_gradient:
@@ -196,19 +209,23 @@ class _Job:
         known = self._clean.logits(model)
         with own_stream(model.device, self.seed, 2, int(chunk.index[0])):
             for verifier in curve.run(replace(problem, report=report), known):
-                results.append(self._scored(verifier, aim, spec))
+                results.append(self._scored(verifier, classifiers, spec))
                 if len(results) > 1:
                     results[-1].hold_below(results[-2])
         for result in results:
             result.seconds = (time.perf_counter() - started) / len(results)
         return results
 
-    def _scored(self, verifier: Verifier, aim: Aim, spec: AttackSpec) -> ChunkResult:
+    def _scored(
+        self, verifier: Verifier, classifiers: Classifiers, spec: AttackSpec
+    ) -> ChunkResult:
         criterion, labels = verifier.problem.criterion, self._chunk.labels
         aimed_at = replace(self._chunk, labels=criterion.classes(labels))
         clean, robust = [], []
-        for model in (scorer.target for scorer in self.scorers(aim).values()):
-            logits = verifier.logits if model is aim.target else model.logits(verifier.images)
+        for model in (scorer.model for scorer in self.scorers(classifiers).values()):
+            logits = (
+                verifier.logits if model is classifiers.model else model.logits(verifier.images)
+            )
             given = chances(model, aimed_at, verifier.images, logits, self.seed, spec.draws)
             clean.append(self._clean.chances(model, spec.draws))
             robust.append(criterion.robust(labels, clean[-1], given))
@@ -228,7 +245,7 @@ class _Job:
 
     def _within_memory(self, work: Callable[[], Value]) -> Value:
         """Halve the batch until the work fits the device."""
-        models = [*(aim.target for aim in self.selection.aims), *self.models()]
+        models = [*(classifiers.model for classifiers in self.selection.attacked), *self.models()]
         while True:
             try:
                 return work()
@@ -246,7 +263,8 @@ def _count_broken_alone(outcomes: Sequence[Outcome]) -> None:
     rivals = [o for o in outcomes if o.row.attack in ("audit", "autoattack")]
     for one, other in itertools.permutations(rivals, 2):
         if one.row.attack != other.row.attack and all(
-            getattr(one.row, name) == getattr(other.row, name) for name in ("model", "path", "norm", "eps")
+            getattr(one.row, name) == getattr(other.row, name)
+            for name in ("model", "path", "norm", "eps")
         ):
             one.row.broken_alone = (other.scores - one.scores).clamp_min(0).sum().item()
 

@@ -41,10 +41,13 @@ def observed(model: AttackedModel, images: Tensor) -> AttackedModel:
     _check_batches(model, images)
     with own_stream(model.device, 0):
         logits = model.logits(images)
-        random = not all(are_close(logits, model.logits(images), _ROUNDING) for _ in range(_REPEATS))
+        random = not all(
+            are_close(logits, model.logits(images), _ROUNDING) for _ in range(_REPEATS)
+        )
     sums = logits.sum(-1)
     softmax = bool((logits >= 0).all() and torch.allclose(sums, torch.ones_like(sums), atol=1e-3))
-    return (RandomModel if random else AttackedModel)(**vars(model) | {"probabilities": softmax})
+    model.probabilities = softmax
+    return RandomModel(**vars(model)) if random else model
 
 
 def _few(images: Tensor) -> Tensor:
@@ -100,7 +103,7 @@ def _faster(model: AttackedModel, images: Tensor) -> AttackedModel:
                 with own_stream(model.device, 0):
                     fold(module, observed_pairs(module, images))
             if channels_last:
-                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                module.to(memory_format=torch.channels_last)
             if are_close(expected, _seeded(candidate, images), _ROUNDING):
                 return candidate
         except Exception:  # It takes a view, reads the BatchNorm's fields, or is compiled.

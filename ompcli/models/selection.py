@@ -1,4 +1,4 @@
-"""Turns --path into targets."""
+"""Turns --path into the models that are attacked."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -48,10 +48,10 @@ def parse_path(
 
 
 @dataclass(frozen=True)
-class Aim:
-    """A target, and how its members become rows."""
+class Classifiers:
+    """An attacked model, and how its members become rows."""
 
-    target: AttackedModel
+    model: AttackedModel
     paths: tuple[int | str | None, ...]
     """The rows' paths: one per member, or "random" alone for their expectation."""
 
@@ -60,9 +60,9 @@ class Aim:
 class Selection:
     """What one value of --path asks for."""
 
-    whole: Aim
+    whole: Classifiers
     """Every member at once, with the stem run once: for scoring."""
-    aims: list[Aim]
+    attacked: list[Classifiers]
     """What is attacked, in turn. Their members, in order, are those of `whole`."""
 
 
@@ -74,33 +74,33 @@ def select(
     *,
     noise: bool = True,
 ) -> Selection:
-    """Return the targets for a value that `parse_path` gave. Without `noise`, as exported."""
+    """Return what is attacked for a value that `parse_path` gave. Without `noise`, as exported."""
 
-    def aim(module: nn.Module, members: int | str, *paths: int | str | None) -> Aim:
+    def placed(module: nn.Module, members: int | str, *paths: int | str | None) -> Classifiers:
         module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if layers_of(module, Stochastic):
-            return Aim(RandomModel(module, device, batch_size), paths)
+            return Classifiers(RandomModel(module, device, batch_size), paths)
         factor = noise_factor(net, members) if noise else None
         count = net.paths if members in ("each", "all", "random") else 1
         model = _attacked(module, factor, device, batch_size)
-        return Aim(replace(model, width=net.width, members=count), paths)
+        return Classifiers(replace(model, width=net.width, members=count), paths)
 
     if isinstance(path, int):
-        whole = aim(classifier(net, path, noise=noise), path, path if net.has_paths else None)
+        whole = placed(classifier(net, path, noise=noise), path, path if net.has_paths else None)
         return Selection(whole, [whole])
     paths = branched(net)
     module = nn.Sequential(paths, MeanOfPaths()) if path == "ensemble" else paths
-    whole = aim(module, path, *(range(net.paths) if path in ("each", "all") else [path]))
+    whole = placed(module, path, *(range(net.paths) if path in ("each", "all") else [path]))
     if path != "each":
         return Selection(whole, [whole])
-    aims = [aim(Branched(paths.stem, [head]), p, p) for p, head in enumerate(paths.heads)]
-    return Selection(whole, aims)
+    attacked = [placed(Branched(paths.stem, [head]), p, p) for p, head in enumerate(paths.heads)]
+    return Selection(whole, attacked)
 
 
 def select_model(
     model: Model, path: int | str, split: Split, options: CommonOptions, *, noise: bool = True
 ) -> Selection:
-    """Return the targets of any model, for images such as these."""
+    """Return what is attacked of any model, for images such as these."""
     device, batch_size = pick_device(options["device"]), options["batch_size"]
     if isinstance(model, TorchModel):
         return select(model.net, path, device, batch_size, noise=noise)
@@ -108,23 +108,23 @@ def select_model(
         return alone(from_module(model.module, split[:8].images(), device, batch_size))
     assert isinstance(model, OnnxModel)
     module = OnnxModule(model.file, device, insist=options["device"] != "auto")
-    return alone(graph_target(module, split, device, batch_size))
+    return alone(graph_model(module, split, device, batch_size))
 
 
-def alone(target: AttackedModel) -> Selection:
+def alone(attacked: AttackedModel) -> Selection:
     """Return the selection of a model without paths."""
-    aim = Aim(target, (None,))
-    return Selection(aim, [aim])
+    classifiers = Classifiers(attacked, (None,))
+    return Selection(classifiers, [classifiers])
 
 
-def graph_target(
+def graph_model(
     module: OnnxModule, split: Split, device: torch.device, batch_size: int | None
 ) -> AttackedModel:
     if (factor := module.logit_noise()) is None:
-        target = observed(AttackedModel(module, device, batch_size), split[:8].images())
+        attacked = observed(AttackedModel(module, device, batch_size), split[:8].images())
     else:
-        target = _attacked(module, factor, device, batch_size)
-    return replace(target, channels_last=False, has_gradients=False)
+        attacked = _attacked(module, factor, device, batch_size)
+    return replace(attacked, channels_last=False, has_gradients=False)
 
 
 def noise_factor(net: Network, path: int | str) -> Tensor | None:

@@ -67,7 +67,9 @@ def comma_separated(result: CompareResult) -> str:
     for entry in result.entries:
         gap = entry.difference
         record = (
-            {"model": entry.name, "runs": len(entry.models)} | entry.attack.model_dump(exclude=_LAST) | setting
+            {"model": entry.name, "runs": len(entry.models)}
+            | entry.attack.model_dump(exclude=_LAST)
+            | setting
         )
         record |= entry.model_dump(
             include={"clean_accuracy", "robust_accuracy", "balanced_robust_accuracy"}

@@ -70,7 +70,9 @@ def bound_figure(name: str, points: Sequence[BoundPoint]) -> Figure:
     axes.plot(
         radii, [100 * p.bound for p in points], "--o", markersize=3, label="the slides' bound"
     )
-    axes.plot(radii, [100 * p.gap for p in points], "-o", markersize=3, label="measured, by margin PGD-20")
+    axes.plot(
+        radii, [100 * p.gap for p in points], "-o", markersize=3, label="measured, by margin PGD-20"
+    )
     label_radii(axes, radii)
     axes.set(title=plain(name), ylabel="accuracy lost to the attack, points", ylim=(0, 103))
     axes.legend(frameon=False)

@@ -82,7 +82,9 @@ def _bound(result: BoundStudy) -> RenderableType:
     table = new_table("radius", "measured gap", "bound")
     for point in result.points:
         table.add_row(format_radius(point.eps), percent(point.gap), percent(point.bound))
-    note = Text(f"Points of accuracy lost to margin PGD-20 in Linf, on {result.n:,} test images.", "dim")
+    note = Text(
+        f"Points of accuracy lost to margin PGD-20 in Linf, on {result.n:,} test images.", "dim"
+    )
     return Group("", table, "", note, Text(f"Wrote {result.file}"))
 
 

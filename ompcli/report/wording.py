@@ -85,7 +85,9 @@ def _masking(title: str, rows: Sequence[Row]) -> list[str]:
     elif signs and any(row.masked for row in rows):
         sentences.append(f"It still hid {max(row.masked for row in rows):,} of the images.")
     elif signs:
-        sentences.append("The images left standing were attacked with a gradient that passed the checks.")
+        sentences.append(
+            "The images left standing were attacked with a gradient that passed the checks."
+        )
     elif rows[0].attack == "audit" and rows[0].stages:
         sentences.append("No sign of masking.")
     return sentences
@@ -153,12 +155,10 @@ def _noise(row: Row) -> str:
     if row.source or row.attack == "autoattack":
         return f"{scored}."
     if not row.gradient_draws:
-        return f"{scored}; the attack aims at its noise-free logits."
+        return f"{scored}; the attack attacked at its noise-free logits."
     if row.protocol == "default":
         return f"{scored}; a gradient is the mean of {row.gradient_draws} (EOT)."
-    return (
-        f"{scored}; under the paper's protocol, EOT takes {row.gradient_draws}."
-    )
+    return f"{scored}; under the paper's protocol, EOT takes {row.gradient_draws}."
 
 
 def _zero_gradients(rows: Sequence[Row]) -> list[str]:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from torch import nn
 
-from ompcli.archs import ARCHS
 from ompcli.archs.layers import Noise, Stochastic
 from ompcli.archs.libraries import is_foreign
 from ompcli.archs.network import Network

@@ -66,7 +66,10 @@ class Adversary(Perturb):
             return Evaluation(loss(self._logits(net, batch, points)))
 
         radii = torch.zeros_like(batch.images[:, :1, :1, :1]) + self.reach * eps
-        runs, rule = Runs.starting(batch.images, radii, start.clamp(0, 1)), Fixed(self.steps, step_size)
+        runs, rule = (
+            Runs.starting(batch.images, radii, start.clamp(0, 1)),
+            Fixed(self.steps, step_size),
+        )
         return last_iterate(runs, objective, find_threat(self.norm), rule).points
 
     def draws_on_host(self, net: Network, split_across_paths: bool) -> bool:
@@ -76,7 +79,9 @@ class Adversary(Perturb):
     def _logits(self, net: Network, batch: Batch, points: Tensor) -> Tensor:
         """Return the logits of the paths that a step attacks."""
         if self.draws_on_host(net, batch.split_across_paths):
-            return batch.logits(net, points, [batch.paths[int(torch.randint(len(batch.paths), ()))]])
+            return batch.logits(
+                net, points, [batch.paths[int(torch.randint(len(batch.paths), ()))]]
+            )
         # Paths without a tail cost no more than one, so all are run.
         logits = batch.logits(net, points)
         if not self.as_published:

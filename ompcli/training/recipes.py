@@ -165,7 +165,11 @@ def _adversary(name: str | None, options: TrainOptions) -> Adversary | None:
     norm, threat = options["norm"], find_threat(options["norm"])
     if paper and not threat.bounds_each_pixel:
         raise InputError("the papers train in Linf only: drop --recipe, or the norm")
-    eps = (0.013 if paper else threat.usual_radius) if options["eps"] is None else float(options["eps"])
+    eps = (
+        (0.013 if paper else threat.usual_radius)
+        if options["eps"] is None
+        else float(options["eps"])
+    )
     if name == "nfgsm":
         # No projection: noise and step together cannot pass 3 eps (de Jorge et al., 2022).
         return Adversary(eps, 1, eps, noise=2, reach=3, as_published=paper, norm=norm)

@@ -34,7 +34,7 @@ def validate(trainer: Trainer, split: Split, epoch: int) -> tuple[float, dict[st
     """Return the score that ranks epochs, and the figures to record, of path 0 without noise."""
     trainer.recalibrate([0], trainer.recipe.calibration_images, epoch)
     selection = select(trainer.net, 0, trainer.device, noise=False)
-    (clean,) = clean_accuracies(selection.whole.target, split)
+    (clean,) = clean_accuracies(selection.whole.model, split)
     adversary = trainer.recipe.adversary
     if adversary is None:
         return clean, {"val_accuracy": clean}

@@ -1,4 +1,4 @@
-"""The audit: attacks in stages, each of which spends its steps where they can still break an image."""
+"""The audit: attacks in stages, which spend their steps where an image can still fall."""
 
 from dataclasses import replace
 from typing import Any
@@ -91,7 +91,9 @@ class Audit(Attack):
         before = sum(verifier.broken.values())
         rounds = schedule.BY_YIELD if len(rows) or not earlier else earlier.paying
         if len(pairs) and not can_soften(problem.model, problem.clean[:2]):
-            rounds = [replace(r, method="gradient") if r.method == "softened" else r for r in rounds]
+            rounds = [
+                replace(r, method="gradient") if r.method == "softened" else r for r in rounds
+            ]
         fresh = pairs.rounds >> schedule.BY_YIELD[0].key == 0
         paying = spend(verifier, pairs, rounds, self.spec.effort, fresh)
         play_within(verifier, pairs, schedule.LAST_LOOK, self.spec.effort)

@@ -28,8 +28,10 @@ def eligible(verifier: Verifier, pairs: Pairs, each: Round) -> Tensor:
     return rows[pairs.gap()[rows].argsort(stable=True)]
 
 
-def play_within(verifier: Verifier, pairs: Pairs, each: Round, scale: float, repeat: int = 0) -> None:
-    """Play a round on the pairs within its gap x `scale`. Only a `repeat` takes any a second time."""
+def play_within(
+    verifier: Verifier, pairs: Pairs, each: Round, scale: float, repeat: int = 0
+) -> None:
+    """Play a round on the pairs within its gap x `scale`. Only a `repeat` takes one twice."""
     rows = eligible(verifier, pairs, each)
     rows = rows[pairs.gap()[rows] <= each.within * scale]
     if len(rows := rows if repeat else rows[pairs.rounds[rows] >> each.key & 1 == 0]):
@@ -70,7 +72,7 @@ def _propose(
     if each.start == "odi":
         start = _diversified(problem, start, 2 * problem.draws.uniform(f"{key} odi", classes) - 1)
     loss = each.loss
-    if loss == "pair" or loss == "nearest members":  # noqa: SIM109  # mypy narrows this form.
+    if loss == "pair" or loss == "nearest members":  # mypy narrows this form.
         chosen = pairs.loss(problem, loss == "nearest members")
     else:
         chosen = loss

@@ -46,7 +46,9 @@ OPENING_STEPS = 10
 _TARGETED = "MultiTargeted"
 FIRST_LOOK = Round(_TARGETED, 0, inf, 1, "linear", noisy_pairs=9, on_random=True)
 TARGETED = (
-    Round(_TARGETED, 1, 2.0, 4, loss="nearest members", first_step=1, noisy_pairs=4, on_random=True),
+    Round(
+        _TARGETED, 1, 2.0, 4, loss="nearest members", first_step=1, noisy_pairs=4, on_random=True
+    ),
     Round(_TARGETED, 2, 0.5, 15, noisy_pairs=2, on_random=True),
 )
 BY_YIELD = (

@@ -38,12 +38,16 @@ def spend(
     budget = effort * _PASSES_PER_IMAGE * max(standing, _FEW_IMAGES)
     trial = max(1, round(min(effort, 2) * min(8, 2 + standing / 80)))
     moves = {each: torch.zeros(0, device=fresh.device) for each in rounds}
-    paid = []
-    for repeat in range(1 if verifier.problem.model.is_random else max(1, round(_REPEATS * effort))):
+    paid: list[Round] = []
+    for repeat in range(
+        1 if verifier.problem.model.is_random else max(1, round(_REPEATS * effort))
+    ):
         for each in list(moves):
             if budget <= 0 and repeat:
                 return paid
-            new = _work_down(verifier, pairs, each, repeat, moves[each], effort, trial, fresh, budget)
+            new = _work_down(
+                verifier, pairs, each, repeat, moves[each], effort, trial, fresh, budget
+            )
             budget -= each.cost * len(new)
             if _large(new) < _SLIGHT / effort:
                 del moves[each]
