@@ -11,7 +11,7 @@ from ompcli.attacks.audit import schedule
 from ompcli.attacks.audit.multitargeted import CLASSES_AT_ONCE, Pairs
 from ompcli.attacks.audit.rounds import play_within, share_best
 from ompcli.attacks.audit.siblings import Findings, inherit
-from ompcli.attacks.audit.spending import spend
+from ompcli.attacks.audit.spending import Yields, spend
 from ompcli.attacks.base import Attack
 from ompcli.attacks.bpda import can_soften
 from ompcli.attacks.criteria import Targeted
@@ -89,17 +89,17 @@ class Audit(Attack):
         problem.report(0.7)
 
         before = sum(verifier.broken.values())
-        rounds = schedule.BY_YIELD if len(rows) or not earlier else earlier.paying
+        rounds = list(schedule.BY_YIELD)
+        yields = earlier.yields if earlier else Yields()
         if len(pairs) and not can_soften(problem.model, problem.clean[:2]):
             rounds = [
                 replace(r, method="gradient") if r.method == "softened" else r for r in rounds
             ]
-        fresh = pairs.rounds >> schedule.BY_YIELD[0].key == 0
-        paying = spend(verifier, pairs, rounds, self.spec.effort, fresh)
+        spend(verifier, pairs, rounds, self.spec.effort, yields)
         play_within(verifier, pairs, schedule.LAST_LOOK, self.spec.effort)
         verifier.broken_late += sum(verifier.broken.values()) - before
         paths = earlier.paths + 1 if earlier else 1
-        return Findings(verifier.images, pairs[pairs.still_open(verifier)], paying, paths)
+        return Findings(verifier.images, pairs[pairs.still_open(verifier)], yields, paths)
 
     def _choose_pairs(self, verifier: Verifier, rows: Tensor) -> Pairs:
         """Return each image's pairs, after one step towards each class.

@@ -1,5 +1,7 @@
 """Plays a round on some pairs."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -62,6 +64,8 @@ def _propose(
     problem: Problem, pairs: Pairs, start: Tensor, each: Round, repeat: int, classes: int
 ) -> Tensor:
     key = f"round {each.key} {repeat}"
+    if each.method == "square" and each.start != "best":
+        return square(replace(problem, seed=problem.seed + repeat), each.steps, key=key)
     if each.method == "square":
         first = _SQUARE_QUERIES[repeat % len(_SQUARE_QUERIES)]
         return square(problem, each.steps, start=start, first=first, key=key)

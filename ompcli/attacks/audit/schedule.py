@@ -12,8 +12,6 @@ class Round:
     """Its name in the results."""
     key: int
     """Seeds its random draws, and marks the pairs that have been through it."""
-    within: float
-    """It takes the pairs with a gap below this, and if it `widens`, more."""
     steps: int
     method: Literal["gradient", "softened", "linear", "square"] = "gradient"
     """PGD on the gradient or on its softened form, one linear optimum, or queries of Square."""
@@ -25,8 +23,12 @@ class Round:
     """In radii."""
     exact: bool = False
     """Whether it needs float32."""
-    widens: bool = False
-    """Whether it goes on down the list of pairs for as long as it breaks any or moves margins."""
+    within: float = inf
+    """It takes the pairs with a gap below this."""
+    usual_move: float = 0.003
+    """In `BY_YIELD`, the share by which it is guessed to raise the margin gained, until measured."""
+    tried: bool = True
+    """In `BY_YIELD`, whether it is tried on every model, and not only where others move margins."""
     noisy_pairs: int = 1
     """The most pairs that it takes of one image of a noisy model, where many gaps are 0."""
     on_random: bool = False
@@ -44,26 +46,34 @@ class Round:
 
 OPENING_STEPS = 10
 _TARGETED = "MultiTargeted"
-FIRST_LOOK = Round(_TARGETED, 0, inf, 1, "linear", noisy_pairs=9, on_random=True)
+FIRST_LOOK = Round(_TARGETED, 0, 1, "linear", noisy_pairs=9, on_random=True)
 TARGETED = (
     Round(
-        _TARGETED, 1, 2.0, 4, loss="nearest members", first_step=1, noisy_pairs=4, on_random=True
+        _TARGETED,
+        1,
+        4,
+        loss="nearest members",
+        first_step=1,
+        within=2,
+        noisy_pairs=4,
+        on_random=True,
     ),
-    Round(_TARGETED, 2, 0.5, 15, noisy_pairs=2, on_random=True),
+    Round(_TARGETED, 2, 15, within=0.5, noisy_pairs=2, on_random=True),
 )
 BY_YIELD = (
-    Round("longer runs", 3, 0.08, 30, loss="nearest members", widens=True, on_random=True),
-    Round("softened gradient", 4, 0.02, 30, "softened", widens=True),
-    Round("restarts", 5, 0.04, 30, start="random", widens=True),
-    Round("Square", 6, 0.0, 100, "square", "margin", widens=True),
-    Round("longer runs", 7, 0.0, 60, loss="ce", widens=True),
-    Round("restarts", 8, 0.0, 30, "softened", start="odi", widens=True),
+    Round("longer runs", 3, 30, loss="nearest members", usual_move=0.03, on_random=True),
+    Round("softened gradient", 4, 30, "softened", "margin", usual_move=0.01),
+    Round("restarts", 5, 30, start="random", usual_move=0.02),
+    Round("Square", 6, 150, "square", "margin"),
+    Round("longer runs", 7, 60, loss="ce"),
+    Round("restarts", 8, 30, "softened", start="odi"),
+    Round("Square", 13, 1200, "square", "margin", start="random", usual_move=0.001, tried=False),
 )
-"""Played in turn, again and again. Each drops out when it no longer moves any margin."""
-LAST_LOOK = Round("longer runs", 9, 0.01, 30, first_step=0.5, exact=True)
+"""Each takes as many pairs, as often, as its measured moves justify."""
+LAST_LOOK = Round("longer runs", 9, 30, first_step=0.5, exact=True, within=0.01)
 OTHER_PATHS = (
-    Round("other paths", 10, 0.15, 8, first_step=0.5, noisy_pairs=2),
-    Round("other paths", 11, 0.06, 30, loss="nearest members", start="random"),
-    Round("other paths", 12, 0.02, 30, first_step=0.5, exact=True),
+    Round("other paths", 10, 8, first_step=0.5, within=0.15, noisy_pairs=2),
+    Round("other paths", 11, 30, loss="nearest members", start="random", within=0.06),
+    Round("other paths", 12, 30, first_step=0.5, exact=True, within=0.02),
 )
 """For the pairs that another path has been through: they move its best points to this path's."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ompcli.attacks.audit.multitargeted import Pairs, margins
-from ompcli.attacks.audit.schedule import Round
+from ompcli.attacks.audit.spending import Yields
 from ompcli.attacks.verifier import Verifier
 
 _REPEAT_FROM, _AFRESH_FROM = 0.1, 0.25
@@ -20,8 +20,7 @@ class Findings:
 
     images: Tensor
     pairs: Pairs
-    paying: list[Round]
-    """The rounds that moved margins."""
+    yields: Yields
     paths: int
     """How many have been audited."""
 

@@ -1,11 +1,13 @@
-"""Spends by yield: a costly round works down the nearest pairs for as long as it moves margins.
+"""Spends by yield: each costly round works down the nearest pairs for as long as it pays.
 
-A round's move on a pair is the margin that it gained / the margin gained before, so it would have
-broken any pair whose gap is smaller. The moves that it has lately made thus say how far down the
-list it is worth going. On a smooth network they are tiny, and it stops after a few pairs.
+A round's move on a pair is the margin that it gained / the margin gained before, so it breaks a
+pair whose gap is smaller than that. The moves that a round has made on this model thus give the
+chance that it breaks each pair, and the next passes go where that chance is highest for its cost.
+On a smooth network the moves are tiny, and every round stops after a few pairs.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -15,90 +17,136 @@ from ompcli.attacks.audit.rounds import eligible, play
 from ompcli.attacks.audit.schedule import Round
 from ompcli.attacks.verifier import Verifier
 
-SAFETY = 1.5
-"""A round takes the pairs with a gap up to this many times its large moves."""
-LARGE = 0.95
-"""The quantile that counts as a large move."""
-_SLIGHT = 0.02
-"""A round whose large moves are below this has stopped paying."""
-_PASSES_PER_IMAGE = 220
-"""The most that all rounds together spend for each standing image, at an effort of 1."""
-_FEW_IMAGES = 12
-_REPEATS = 12
+_WORTH = 3000
+"""The passes that one more broken image is worth, at an effort of 1. AutoAttack spends 4,000."""
+_SMOOTH, _MOST_RUGGED = 0.01, 4.0
+"""Where the mean move is above the first, a pair's gap says less. The worth rises in proportion,
+by at most the second."""
+_PASSES_PER_IMAGE = 250
+"""The most that all rounds together spend for each standing image, or for `_FEW_IMAGES`."""
+_FEW_IMAGES = 20
+_OVERHEAD = 3
+"""Starting a round costs about as much as this many more pairs."""
+_NO_MOVE = 0.002
+_FAR = 20.0
+"""The largest gap that is told from a larger one."""
+_TAIL = 2.5
+"""Moves are taken to follow a Lomax law of this shape, whose tail is heavier than e^-x."""
+_PRIOR = 2.0
+"""The pairs that a guess counts as, before a round has been measured."""
+_FADING = 0.7
+"""A round is guessed to move this share as many pairs each time that it is repeated."""
+
+
+@dataclass
+class Moves:
+    """What one round has done, on pairs that it had met equally often before."""
+
+    pairs: int = 0
+    moved: int = 0
+    broke: int = 0
+    total: float = 0.0
+
+
+@dataclass
+class Yields:
+    """The moves on one model, by round and repeat."""
+
+    moves: dict[tuple[Round, int], Moves] = field(default_factory=dict)
+
+    def mean_move(self) -> float:
+        """Return the mean move of the round that moves margins most."""
+        first = [moves for (_, repeat), moves in self.moves.items() if repeat == 0]
+        return max((moves.total / (moves.pairs + _PRIOR) for moves in first), default=0.0)
+
+    def estimate(self, each: Round, repeat: int) -> tuple[float, float]:
+        """Return the share of pairs that the round moves, and the mean size of those moves."""
+        if repeat:
+            share, size = self.estimate(each, repeat - 1)
+            share *= _FADING
+        else:
+            # Ruggedness is the model's, so a round that moves margins raises hopes of the others.
+            share, size = 0.5, max(each.usual_move, self.mean_move())
+        seen = self.moves.get((each, repeat), Moves())
+        # A run stops when its pair falls, so the move would have been larger: it is censored.
+        size = (seen.total + _PRIOR * size) / (seen.moved - seen.broke + _PRIOR)
+        return (seen.moved + _PRIOR * share) / (seen.pairs + _PRIOR), size
+
+    def chances(self, each: Round, repeat: int, gaps: Tensor) -> Tensor:
+        """Return the chance that the round breaks pairs with these gaps."""
+        share, size = self.estimate(each, repeat)
+        return share * (1 + gaps.clamp_max(_FAR) / (size * (_TAIL - 1))) ** -_TAIL
 
 
 def spend(
-    verifier: Verifier, pairs: Pairs, rounds: Sequence[Round], effort: float, fresh: Tensor
-) -> list[Round]:
-    """Play the rounds in turn until none pays, and return those that ever did.
-
-    A round's own `within` covers the `fresh` pairs. The others need a measured move.
-    """
+    verifier: Verifier, pairs: Pairs, rounds: Sequence[Round], effort: float, yields: Yields
+) -> None:
+    """Try each round on a few pairs, then play the most promising until none is worth its cost."""
     standing = len(verifier.open_rows())
+    spending = _Spending(
+        verifier, pairs, yields, {each: pairs.rounds >> each.key & 1 for each in rounds}
+    )
     budget = effort * _PASSES_PER_IMAGE * max(standing, _FEW_IMAGES)
-    trial = max(1, round(min(effort, 2) * min(8, 2 + standing / 80)))
-    moves = {each: torch.zeros(0, device=fresh.device) for each in rounds}
-    paid: list[Round] = []
-    for repeat in range(
-        1 if verifier.problem.model.is_random else max(1, round(_REPEATS * effort))
-    ):
-        for each in list(moves):
-            if budget <= 0 and repeat:
-                return paid
-            new = _work_down(
-                verifier, pairs, each, repeat, moves[each], effort, trial, fresh, budget
-            )
-            budget -= each.cost * len(new)
-            if _large(new) < _SLIGHT / effort:
-                del moves[each]
-            else:
-                moves[each] = new
-                paid += [each] if repeat == 0 else []
-    return paid
+    trial = round(min(effort, 2) * min(8, 2 + standing / 80))
+    for each in rounds:
+        rows = eligible(verifier, pairs, each)
+        rows = rows[spending.repeats[each][rows] == 0]
+        if each.tried and (each, 0) not in yields.moves and len(rows) and trial:
+            # The very nearest may be so because nothing is left to find, so the trial looks further.
+            ranks = torch.linspace(0, min(len(rows) - 1, 4 * trial) ** 0.5, trial).square().round()
+            budget -= spending.play(each, 0, rows[ranks.long().unique().to(rows.device)])
+    while budget > 0 and (best := spending.most_promising(_WORTH * effort**2, budget)):
+        budget -= spending.play(*best)
 
 
-def _work_down(
-    verifier: Verifier,
-    pairs: Pairs,
-    each: Round,
-    repeat: int,
-    earlier: Tensor,
-    effort: float,
-    trial: int,
-    fresh: Tensor,
-    budget: float,
-) -> Tensor:
-    """Play one round in waves of growing size, and return the move that it made on each pair."""
-    waiting, moves, count = eligible(verifier, pairs, each), earlier[:0], trial
-    if repeat == 0:
-        certain = (pairs.gap() <= each.within * effort) & fresh
-        waiting = torch.cat([waiting[certain[waiting]], waiting[~certain[waiting]]])
-        count = max(count, int(certain[waiting].sum()))
-    else:
-        count = max(count, int((pairs.gap()[waiting] <= _large(earlier) / 2).sum()))
-    while len(wave := waiting[:count]):
-        before = pairs[wave]
-        play(verifier, pairs, wave, each, repeat)
-        broke = ~pairs.still_open(verifier)[wave]
-        moves = torch.cat([moves, _moves(verifier, before, pairs[wave], broke)])
-        waiting = waiting[count:]
-        waiting = waiting[pairs.still_open(verifier)[waiting]]
-        reach = SAFETY * effort**0.5 * _large(torch.cat([moves, earlier[len(moves) :]]))
-        count = int((pairs.gap()[waiting] <= reach).sum())
-        # A pair that fell says only that the move was at least its gap.
-        if broke[len(wave) // 2 :].float().mean() >= 0.25:
-            count = max(count, len(wave))
-        count = min(count, 4 * len(moves), max(0, int(budget / each.cost / 3) - len(moves)))
-    return moves
+@dataclass
+class _Spending:
+    verifier: Verifier
+    pairs: Pairs
+    yields: Yields
+    repeats: dict[Round, Tensor]
+    """How often each pair has met each round."""
+
+    def most_promising(self, worth: float, budget: float) -> tuple[Round, int, Tensor] | None:
+        """Return the round, repeat and pairs that promise most for a pass, if they are worth it."""
+        # A noisy model's image does not simply fall: any move of some size lowers its accuracy.
+        gaps = self.pairs.gap().clamp_min(0.05 if self.verifier.problem.model.is_noisy else 0)
+        worth *= min(_MOST_RUGGED, max(1, self.yields.mean_move() / _SMOOTH))
+        best, found = 1 / worth, None
+        for each, repeats in self.repeats.items():
+            waiting = eligible(self.verifier, self.pairs, each)
+            for repeat in repeats[waiting].unique().tolist():
+                rows = waiting[repeats[waiting] == repeat]
+                chances = self.yields.chances(each, repeat, gaps[rows])
+                # A wave is at most four times what has been measured, to correct the estimate.
+                seen = self.yields.moves.get((each, repeat), Moves()).pairs
+                count = int((chances >= each.cost / worth).sum())
+                count = min(count, max(16, 4 * seen), 1 + int(budget / each.cost / 4))
+                value = chances[:count].sum().item() / (each.cost * (count + _OVERHEAD))
+                if value > best:
+                    best, found = value, (each, repeat, rows[:count])
+        return found
+
+    def play(self, each: Round, repeat: int, rows: Tensor) -> float:
+        """Play the round, record its moves, and return its cost."""
+        before = self.pairs[rows]
+        play(self.verifier, self.pairs, rows, each, repeat)
+        self.repeats[each][rows] += 1
+        broke = ~self.pairs.still_open(self.verifier)[rows]
+        moves = _moves(before, self.pairs[rows])
+        if self.verifier.problem.model.is_random:  # Its margins move by chance.
+            moves.zero_()
+        moves = torch.where(broke, before.gap().clamp_max(_FAR), moves * (moves > _NO_MOVE))
+        seen = self.yields.moves.setdefault((each, repeat), Moves())
+        seen.pairs += len(rows)
+        seen.moved += int(((moves > 0) | broke).sum())
+        seen.broke += int(broke.sum())
+        seen.total += moves.sum().item()
+        return each.cost * (len(rows) + _OVERHEAD)
 
 
-def _moves(verifier: Verifier, before: Pairs, after: Pairs, broke: Tensor) -> Tensor:
-    if verifier.problem.model.is_random:  # Its margins move by chance.
-        return before.gap().clamp_max(1) * broke
-    gained = (before.margin - after.margin - 1e-4 * before.clean_margin.abs()).nan_to_num(0, 0, 0)
-    earlier = (before.clean_margin - before.margin).clamp_min(1e-30)
-    return torch.where(broke, before.gap(), (gained / earlier).nan_to_num().amax(1)).clamp(0, 1)
-
-
-def _large(moves: Tensor) -> float:
-    return moves.quantile(LARGE, interpolation="higher").item() if len(moves) else 0.0
+def _moves(before: Pairs, after: Pairs) -> Tensor:
+    rounding = 1e-4 * before.clean_margin.abs()
+    gained = (before.margin - after.margin - rounding).nan_to_num(0, 0, 0).clamp_min(0)
+    earlier = (before.clean_margin - before.margin).maximum(before.margin / _FAR)
+    return (gained / earlier).nan_to_num(0, 0, 0).amax(1)
