@@ -1,77 +1,87 @@
-"""The audit against AutoAttack on the plain module, in time and in verdicts.
+"""The audit against AutoAttack and Minimum-Margin, in verdicts and in time.
 
-python benchmarks/audit.py cifar10-omp-c-adv authors-resnet20-omp-b-adv --images 500
+python benchmarks/audit.py                       # every network, by AutoAttack's recorded verdicts
+python benchmarks/audit.py --only mnist --time-autoattack 200 --minimum-margin 0.3
 
-AutoAttack's verdicts are kept in autoattack.json, so --kept can judge a changed audit without it.
+Results go into results/audit.json, from which the docs' table is made.
 """
 
 import argparse
-import json
-import logging
-from pathlib import Path
+import re
+from functools import partial
 
 import torch
-from pyautoattack import AutoAttack
+from minimum_margin import minimum_margin
+from networks import CASES, Case
+from records import record
 from timing import race
-from usual import unfolded
 
 import ompcli
-from ompcli.core.devices import device_name, pick_device
-from ompcli.store.resolve import resolve
+from ompcli.core.devices import pick_device
 
-VERDICTS = Path(__file__).with_name("autoattack.json")
+
+def measure(case: Case, options: argparse.Namespace, device: torch.device) -> dict:
+    images, labels = case.images_and_labels(min(case.images, options.images or case.images))
+    module, images, labels = case.module().to(device), images.to(device), labels.to(device)
+    standing: dict[str, torch.Tensor] = {}
+
+    def audit(name: str, effort: float, count: int = len(labels)) -> None:
+        some = (images[:count], labels[:count], case.eps)
+        found = ompcli.audit(module, *some, norm=case.norm, effort=effort, device=device)
+        assert found.reliable, f"{case.name} is not masked, and its audit says otherwise"
+        standing[name] = found.scores.bool()
+
+    def autoattack(count: int) -> None:
+        standing["AutoAttack"] = case.autoattack(module, images[:count], labels[:count]).cpu()
+
+    def rival() -> None:
+        standing["Minimum-Margin"] = minimum_margin(module, images, labels, case).cpu()
+
+    audit("audit", 0.1, 2)  # Loads the libraries.
+    work = {"audit": partial(audit, "audit", 1.0)}
+    if options.minimum_margin:
+        work |= {"Minimum-Margin": rival, "quick": partial(audit, "quick", options.minimum_margin)}
+    verdicts = case.verdicts()
+    timed = len(labels) if verdicts is None else min(len(labels), options.time_autoattack)
+    if timed:
+        work["AutoAttack"] = partial(autoattack, timed)
+    seconds = race(work, 1)
+    if verdicts is None:
+        case.record(verdicts := standing["AutoAttack"])
+    verdicts = verdicts[: len(labels)]
+    if timed:
+        # Its time goes with the images that stand, since they alone meet all four attacks.
+        seconds["AutoAttack"] *= int(verdicts.sum()) / max(1, int(standing["AutoAttack"].sum()))
+    standing["AutoAttack"] = verdicts
+    return {
+        "network": case.network,
+        "norm": case.norm,
+        "eps": case.eps,
+        "tuned": case.tuned,
+        "images": len(labels),
+        "standing": {name: int(each.sum()) for name, each in standing.items()},
+        "missed": int((standing["audit"] & ~verdicts).sum()),
+        "seconds": {name: round(each, 2) for name, each in seconds.items()},
+        "autoattack_timed_on": timed,
+        "quick_effort": options.minimum_margin,
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+")
-    parser.add_argument("--first", type=int, default=0, help="the first test image")
-    parser.add_argument("--images", type=int, default=500)
-    parser.add_argument("--norm", default="linf", choices=["linf", "l2"])
-    parser.add_argument("--kept", action="store_true")
-    parser.add_argument("--device", default="auto")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("--only", default="", help="a pattern for the networks' names")
+    add("--images", type=int, help="default: all that AutoAttack has a verdict on")
+    add("--time-autoattack", type=int, default=0, metavar="N", help="on N images, and scale it")
+    add("--minimum-margin", type=float, metavar="EFFORT", help="beside the audit at this effort")
+    add("--device", default="auto")
     options = parser.parse_args()
-    device, kept = pick_device(options.device), json.loads(VERDICTS.read_text())
-    logging.getLogger("auto-attack").setLevel(logging.ERROR)
-    print(f"{options.images} images each; {device_name(device)}; torch {torch.__version__}")
-    print(f"{'':30} {'standing':>15} {'only':>13} {'seconds':>15}")
-    print(f"{'':30} {'audit':>7} {'AA':>7} {'audit':>7} {'AA':>5} {'audit':>7} {'AA':>7} ratio")
-    lines = [measure(name, options, device, kept) for name in options.models]
-    show("pooled", [sum(column) for column in zip(*lines, strict=True)])
-    VERDICTS.write_text(json.dumps(kept, indent=1) + "\n")
-
-
-def measure(name: str, options: argparse.Namespace, device: torch.device, kept: dict) -> list:
-    model, last = resolve(name), options.first + options.images
-    split = model.load_data(None, "test", last, 0)[options.first :].to(device)
-    images, labels, module = split.images(), split.labels, unfolded(model.net).to(device)
-    eps = 8 / 255 if options.norm == "linf" else 0.5
-    key = f"{name} {model.weights_hash()[:12]} {options.norm} {options.first}:{last}"
-    found = {}
-
-    def ours(count: int = len(split)) -> None:
-        some = (images[:count], labels[:count])
-        found["ours"] = ompcli.audit(module, *some, eps, norm=options.norm, device=device).scores
-
-    def theirs() -> None:
-        attack = AutoAttack(module, norm=options.norm.capitalize(), eps=eps, seed=0, device=device)
-        size = len(split) if device.type == "cuda" else 64
-        attacked, _ = attack.run_standard_evaluation(images, labels, batch_size=size)
-        right = module(attacked).argmax(1) == labels
-        kept[key] = "".join(map(str, right.int().tolist()))
-
-    ours(8)  # Loads the libraries, for both.
-    seconds = race({"ours": ours} | ({} if options.kept else {"theirs": theirs}), 1)
-    mine, other = found["ours"].bool(), torch.tensor([digit == "1" for digit in kept[key]])
-    counts = [int(each.sum()) for each in (mine, other, mine & ~other, other & ~mine)]
-    show(name, line := [*counts, seconds["ours"], seconds.get("theirs", float("nan"))])
-    return line
-
-
-def show(name: str, line: list) -> None:
-    ours, theirs, missed, gained, fast, slow = line
-    figures = f"{ours:7} {theirs:7} {missed:7} {gained:5} {fast:7.2f} {slow:7.1f}"
-    print(f"{name:30} {figures} {slow / fast:4.0f}x", flush=True)
+    device = pick_device(options.device)
+    for case in CASES:
+        if re.search(options.only, case.name):
+            record("audit", case.name, measure(case, options, device), device)
 
 
 if __name__ == "__main__":

@@ -141,14 +141,8 @@ DEFENCES: dict[str, Callable[[nn.Module], nn.Module]] = {
 }
 
 
-def by_transfer(
-    bare: nn.Module, defended: nn.Module, images: Tensor, labels: Tensor, eps: float
-) -> float:
-    """Return the accuracy on the bare network's examples: 20 steps towards each other class."""
-    return accuracy(defended, transferred(bare, images, labels, eps), labels)
-
-
 def transferred(bare: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+    """Return the bare network's worst examples, after 20 steps towards each other class."""
     best, lead = images, torch.full_like(labels, -torch.inf, dtype=torch.float32)
     for shift in range(1, 10):
         points, target = images, (labels + shift) % 10

@@ -82,6 +82,11 @@ class Case:
         verdicts[self.name] = "".join(map(str, standing.int().tolist()))
         VERDICTS.write_text(json.dumps(verdicts, indent=1) + "\n")
 
+    def peers_batch_size(self, images: Tensor) -> int:
+        """On a CPU, a ResNet is quickest in batches that fit its cache, and a tiny network whole."""
+        is_tiny = self.data == "mnist" or self.network in ("hundred", "cifar10-wong-l2")
+        return len(images) if images.is_cuda else 250 if is_tiny else 64
+
     def autoattack(self, module: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         """Return the images that the reference code leaves standing."""
         from pyautoattack import AutoAttack
@@ -89,7 +94,7 @@ class Case:
         logging.getLogger("auto-attack").setLevel(logging.ERROR)
         norm, device = self.norm.capitalize(), images.device
         attack = AutoAttack(module, norm=norm, eps=self.eps, seed=0, device=device)
-        size = len(images) if device.type == "cuda" or self.data == "mnist" else 64
+        size = self.peers_batch_size(images)
         attacked, _ = attack.run_standard_evaluation(images, labels, batch_size=size)
         return module(attacked).argmax(1) == labels
 
@@ -109,5 +114,4 @@ CASES = [
     Case("authors-resnet20-omp-b-adv", "cifar10", "linf", 8 / 255, 500, tuned=True),
     Case("authors-resnet20-omp-c-adv", "cifar10", "linf", 8 / 255, 500, tuned=True),
     Case("authors-resnet20-omp-a-adv", "cifar10", "l2", 0.5, 500),
-    Case("sample-omp-c", "sample", "linf", 8 / 255, 24),
 ]

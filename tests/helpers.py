@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 from ompcli.attacks.planning import plan_attacks
+from ompcli.attacks.problem import Problem, radii
+from ompcli.attacks.verifier import Verifier
 from ompcli.core.options import AttackOptions, complete
 from ompcli.core.progress import Note
 from ompcli.core.specs import ModelConfig, Preprocessing
@@ -19,9 +21,11 @@ from ompcli.data.split import Split
 from ompcli.defences import build_network
 from ompcli.evaluation.runner import evaluate
 from ompcli.models.attacked import AttackedModel
+from ompcli.models.modules import from_module
 from ompcli.models.noisy import NoisyModel
 from ompcli.models.selection import Classifiers, Selection
 from ompcli.store.folder import save_folder
+from ompcli.threats import THREATS
 
 OMP, WCA = "sample-omp-c", "sample-wca"
 SLOW = pytest.mark.skipif(not os.environ.get("OMPCLI_SLOW"), reason="slow: set OMPCLI_SLOW=1")
@@ -105,9 +109,26 @@ def attack_module(module, split, *, factor=None, paths=(None,), changes=None, **
     return evaluate("module", selection, split, specs, options["seed"], keep_images=True)[0]
 
 
-def linear_problem(classes, count=400):
+NORMS = pytest.mark.parametrize(
+    ("norm", "eps", "dual"), [("linf", 0.02, 1), ("l2", 0.07, 2), ("l1", 0.14, torch.inf)]
+)
+"""A radius that leaves part of `linear_problem` standing, and the dual norm that decides which."""
+
+
+def after(function, module):
+    return nn.Sequential(Then(nn.Identity(), function), module)
+
+
+def problem_of(module, split, eps, norm="linf"):
+    """Return a bare module's problem, and a verifier of it."""
+    model, images = from_module(module, split.images(), torch.device("cpu"), None), split.images()
+    problem = Problem(model, images, split.labels, split.index, radii(eps, images), THREATS[norm])
+    return problem, Verifier(problem, model.logits(images))
+
+
+def linear_problem(classes, count=400, side=4):
     """A linear model, images away from 0 and 1, and for each rival class the margin and weights."""
-    module, images = linear(classes), 0.3 + 0.4 * torch.rand(count, 1, 4, 4)
+    module, images = linear(classes, side), 0.3 + 0.4 * torch.rand(count, 1, side, side)
     logits = module(images)
     labels = logits.argmax(1)
     rivals = functional.one_hot(labels, classes) == 0

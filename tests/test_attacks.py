@@ -1,18 +1,26 @@
 import pytest
 import torch
-from ompcli.attacks.ascent import Ascent
-from ompcli.threat import L2, Linf
+from scipy.optimize import linprog
 from torch import nn
 
 import ompcli
-from helpers import OMP, Then, as_split, attack_module, linear, linear_problem, sample
+from helpers import (
+    NORMS,
+    OMP,
+    Then,
+    after,
+    as_split,
+    attack_module,
+    linear,
+    linear_problem,
+    problem_of,
+    sample,
+)
 from ompcli.attacks.planning import plan_attacks
 from ompcli.core.options import AttackOptions, complete
 from ompcli.evaluation.runner import evaluate
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.selection import alone
-
-NORMS = pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.02, 1), ("l2", 0.07, 2)])
 
 
 @NORMS
@@ -35,7 +43,7 @@ def test_many_class_linear_optimum(norm, eps, dual):
     scores = attack_module(module, split, norm=norm, pgd=eps / 2).scores
     assert 0.2 < standing.float().mean() < 0.8
     assert scores[standing].all()
-    assert scores.sum() - standing.sum() <= 5
+    assert scores.sum() - standing.sum() <= (10 if norm == "l1" else 5)
 
 
 def test_l2_optimum_against_the_edge_of_the_range():
@@ -56,22 +64,6 @@ def test_l2_optimum_against_the_edge_of_the_range():
     torch.testing.assert_close(gained, most, rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("kind", [Linf, L2])
-@pytest.mark.parametrize("eps", [0, 1e-3, 0.3, 40])
-def test_projections_land_inside_and_leave_the_inside_alone(kind, eps):
-    threat, clean = kind(eps), torch.rand(64, 3, 8, 8).mul(1.4).sub(0.2).clamp(0, 1)
-    points = clean + torch.randn_like(clean) * torch.logspace(-6, 1, 64).view(-1, 1, 1, 1)
-    projected = threat.project(points, clean)
-    assert (threat.distance(projected, clean) <= eps * 1.00001 + 1e-6).all()
-    assert torch.equal(projected, projected.clamp(0, 1))
-    torch.testing.assert_close(threat.project(projected, clean), projected)
-
-
-def test_a_vanishing_gradient_still_gives_a_whole_l2_step():
-    step = L2(1).direction(1e-30 * torch.randn(4, 1, 8, 8), torch.full((4, 1, 8, 8), 0.5))
-    torch.testing.assert_close(step.flatten(1).norm(dim=1), torch.ones(4))
-
-
 def test_scaling_the_logits_hides_nothing_from_the_default():
     module, split = ompcli.load(OMP), sample(100)
     loud = Then(module, lambda logits: 1000 * logits)
@@ -83,7 +75,7 @@ def test_scaling_the_logits_hides_nothing_from_the_default():
     assert masked.zero_gradients > 50
 
 
-def test_a_search_in_bfloat16_is_as_strong_and_is_judged_in_float32(monkeypatch):
+def test_a_search_in_bfloat16_is_as_strong_and_is_scored_in_float32(monkeypatch):
     body = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 5, bias=False))
     module = nn.Sequential(Then(nn.Identity(), lambda x: 8 * x - 4), body).requires_grad_(False)
     images = torch.rand(1000, 1, 8, 8)
@@ -119,14 +111,11 @@ def test_the_papers_protocol_perturbs_even_a_misclassified_image():
 
 
 @pytest.mark.parametrize("shift", [0.031, torch.nan])
-def test_the_judge_refuses_a_candidate_outside_the_ball(shift, monkeypatch):
+def test_the_verifier_refuses_a_candidate_outside_the_ball(shift):
     module, split, _, _ = linear_problem(2, 8)
-    blind = torch.zeros(8, dtype=torch.bool)
-    monkeypatch.setattr(
-        "ompcli.evaluation.attacker.pgd", lambda it, *rest: Ascent(it.clean + shift, blind, blind)
-    )
+    problem, verifier = problem_of(module, split, 0.03)
     with pytest.raises(ompcli.OmpError, match="left its radius"):
-        attack_module(module, split, pgd=0.03)
+        verifier.submit("faulty", torch.arange(8), problem.clean + shift)
 
 
 def test_an_output_of_nan_is_never_right():
@@ -172,7 +161,7 @@ def test_a_nan_gradient_is_never_a_failed_attack():
     assert torch.equal(outcome.scores.bool(), standing)
 
 
-@pytest.mark.parametrize("attack", ["fgsm", "pgd", "audit", "autoattack"])
+@pytest.mark.parametrize("attack", ["fgsm", "pgd", "apgd", "audit", "autoattack"])
 def test_radius_zero_no_right_image_and_one_image(attack):
     module, split, _, _ = linear_problem(3, 9)
     split.labels[:4] = (split.labels[:4] + 1) % 3
@@ -181,19 +170,6 @@ def test_radius_zero_no_right_image_and_one_image(attack):
     assert attack_module(module, split[:4], **{attack: 0.1}).row.robust_accuracy == 0
     one = attack_module(module, split[8:], **{attack: 0.5}).row
     assert (one.n, one.clean_accuracy, one.robust_accuracy) == (1, 1, 0)
-
-
-@pytest.mark.parametrize("kind", [Linf, L2])
-@pytest.mark.parametrize("seed", range(5))
-def test_rounding_to_8_bits_stays_in_the_ball(kind, seed):
-    torch.manual_seed(seed)
-    threat, clean = kind(0.3 * torch.rand(()).item() ** 3), torch.randint(256, (16, 3, 8, 8)) / 255
-    points = threat.project(clean + torch.randn_like(clean), clean)
-    rounded = threat.to_8_bits(points, clean)
-    assert torch.equal(rounded, (255 * rounded).round() / 255)
-    assert (threat.distance(rounded, clean) <= threat.eps + 1e-6).all()
-    assert (rounded - points).abs().max() < 1.01 / 255
-    assert torch.equal(threat.to_8_bits(rounded, clean), rounded)
 
 
 def test_running_out_of_memory_halves_the_batch():
@@ -228,6 +204,107 @@ def test_every_radius_shares_one_pass_through_the_clean_images(protocol):
     module.register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
     specs = plan_attacks(complete(AttackOptions, {"fgsm": radii, "protocol": protocol}))
     outcomes = evaluate("", alone(AttackedModel(module, torch.device("cpu"))), split, specs, 0)
-    assert passes == [40] * 4  # The judge has the other three.
+    # The verifier has the other three. Under our rules, it is spared the images that have fallen.
+    standing = [40, *(int(outcome.scores.sum()) for outcome in outcomes[:2])]
+    assert passes == [40, *(standing if protocol == "default" else [40] * 3)]
     for eps, outcome in zip(radii, outcomes, strict=True):
         assert torch.equal(outcome.scores.bool(), (margins > eps * gaps.abs().sum(-1))[:, 0])
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, -1e4, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("count", [1, 90])
+def test_masked_classes_change_nothing(mask, count):
+    module, split = ompcli.load(OMP), sample(40)
+    masked = Then(module, lambda logits: nn.functional.pad(logits, (0, count), value=mask))
+    bare, found = (attack_module(m, split, pgd="20/255", steps=5) for m in (module, masked))
+    assert 0.1 < bare.row.robust_accuracy < bare.row.clean_accuracy - 0.1
+    assert found.row.clean_accuracy == bare.row.clean_accuracy
+    assert torch.equal(found.scores, bare.scores)
+
+
+def test_the_literatures_pgd_is_the_plain_loop(cli):
+    module, split = nn.Sequential(linear(20, 28), nn.Tanh(), nn.Linear(20, 10)), sample(10)
+    module[0][1].weight.mul_(0.05), module[0][1].bias.mul_(0.05)
+    outcome = attack_module(
+        module, split, pgd=0.1, protocol="madry", changes={"random_start": False}
+    )
+    points = clean = split.images()
+    for _ in range(20):
+        loss = nn.functional.cross_entropy(module(points.requires_grad_()), split.labels)
+        points = points.detach() + 0.025 * torch.autograd.grad(loss, points)[0].sign()
+        points = points.clamp(clean - 0.1, clean + 0.1).clamp(0, 1)
+    assert ((outcome.images - points).abs() < 1e-6).float().mean() > 0.99
+    line = f"attack {OMP} --path 0 --limit 2 --pgd 8/255"
+    assert "\nPGD-20 " in cli(f"{line} --protocol madry").out
+    assert "PGD-20" not in cli(line).out.replace("margin PGD-20", "")
+
+
+def test_apgd_is_as_strong_as_the_reference_code():
+    from pyautoattack.autopgd_base import APGDAttack
+
+    module = nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(64, 64),
+        nn.ReLU(),
+        nn.Linear(64, 64),
+        nn.ReLU(),
+        nn.Linear(64, 10, bias=False),
+    )
+    module = after(lambda x: 40 * x - 20, module).requires_grad_(False)
+    images = torch.rand(500, 1, 8, 8)
+    labels = module(images).argmax(1)
+    ours = attack_module(module, as_split(images, labels, 10), apgd=0.01)
+    theirs = module(APGDAttack(module, eps=0.01, device="cpu").perturb(images, labels))
+    standing = (theirs.argmax(1) == labels).float().mean().item()
+    assert 0.2 < standing < 0.8
+    assert ours.row.robust_accuracy == pytest.approx(standing, abs=0.005)
+
+
+def reachable_lead(module, image, target, eps):
+    """The most that a linear model's target class can lead by in Linf, as a linear programme."""
+    weight, logits = module[1].weight.double(), module(image[None])[0].double()
+    others = [place for place in range(len(logits)) if place != target]
+    rows = torch.cat([weight[others] - weight[target], torch.ones(len(others), 1)], 1)
+    lead = logits[target] - logits[others]
+    bounds = [(-eps, eps)] * weight.shape[1] + [(None, None)]
+    return -linprog([0] * weight.shape[1] + [-1], rows.numpy(), lead.numpy(), bounds=bounds).fun
+
+
+@pytest.mark.parametrize("attack", ["pgd", "apgd", "audit"])
+def test_a_targeted_attack_reaches_a_linear_models_optimum(attack):
+    module, split, _, _ = linear_problem(5, 150)
+    leads = torch.tensor([reachable_lead(module, image, 2, 0.04) for image in split.pixels])
+    standing = (leads < 0) | (split.labels == 2)
+    loss = {} if attack == "audit" else {"loss": "margin"}
+    outcome = attack_module(module, split, target=2, **{attack: 0.04}, **loss)
+    assert 0.3 < standing.float().mean() < 0.8
+    # With four classes to pass at once, one run can stop just short. The audit does not.
+    decided = leads.abs() > (0 if attack == "audit" else 0.05)
+    assert decided.float().mean() > 0.9
+    assert torch.equal(outcome.scores.bool()[decided], standing[decided])
+    assert (module(outcome.images)[outcome.scores == 0].argmax(1) == 2).all()
+    assert attack_module(module, split, pgd=0.04).scores.sum() < standing.sum() - 10
+
+
+def test_a_target_is_named_or_numbered_and_never_ignored(cli):
+    line = "attack sample-wca --limit 20 --pgd 32/255 --steps 5"
+    by_name, by_number = (cli(f"{line} --json --target {t}").json["results"][0] for t in ("Bag", 8))
+    assert (by_name["target"], by_name["target_name"]) == (8, "bag")
+    assert by_name["robust_accuracy"] == by_number["robust_accuracy"] < by_name["clean_accuracy"]
+    assert "unknown --target 'bags'" in cli(f"{line} --target bags").err
+    assert "no effect on --autoattack" in cli(f"{line} --target bag --autoattack 8/255").err
+
+
+def test_a_radius_names_its_norm(cli):
+    line = f"attack {OMP} --path 0 --limit 4 --fgsm 8/255 --fgsm l2:0.25,0.5,L1:12"
+    found = [(row["norm"], row["eps"]) for row in cli(f"{line} --json").json["results"]]
+    assert found == [("linf", 8 / 255), ("l2", 0.25), ("l2", 0.5), ("l1", 12)]
+    assert ["margin", "FGSM", "L1", "12"] in [
+        text.split()[:4] for text in cli(line).out.splitlines()
+    ]
+    assert "unknown norm 'l0'" in cli("attack --pgd l0:3").err
+
+
+@pytest.mark.parametrize("line", ["--steps 1000000000", "--restarts 1000000000", "--effort 1e9"])
+def test_an_endless_attack_is_refused_at_once(cli, line):
+    assert f"{line.split()[0]} cannot be" in cli(f"attack --pgd 8/255 --audit 8/255 {line}").err

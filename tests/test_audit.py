@@ -6,25 +6,23 @@ import torch
 from torch import nn
 
 import ompcli
-from helpers import OMP, WCA, Then, as_split, attack_module, linear_problem, sample
+from helpers import NORMS, OMP, WCA, Then, after, as_split, attack_module, linear_problem, sample
 from ompcli.attacks import masking
-from ompcli.core.devices import has_bfloat16, pick_device
+from ompcli.attacks.planning import as_black_box, plan_attacks
+from ompcli.core.devices import exact_float32, has_bfloat16, pick_device
+from ompcli.core.options import AttackOptions, complete
 from ompcli.core.progress import Advance
+from ompcli.evaluation.runner import evaluate
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.modules import from_module
-
-NORMS = pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.01, 1), ("l2", 0.035, 2)])
-
-
-def after(function, module):
-    return nn.Sequential(Then(nn.Identity(), function), module)
+from ompcli.models.selection import alone
 
 
 @NORMS
 @pytest.mark.parametrize("classes", [2, 3, 10, 1000])
 def test_a_linear_models_exact_verdict(classes, norm, eps, dual, device):
     module, split, margins, gaps = linear_problem(classes, 300)
-    eps = eps / 2 if classes == 1000 else eps
+    eps = eps / 4 if classes == 1000 else eps / 2
     standing = (margins > eps * gaps.norm(dual, dim=-1)).all(1)
     found = ompcli.audit(module, split.pixels, split.labels, eps, norm=norm, device=device)
     assert 0.1 < standing.float().mean() < 0.9
@@ -37,15 +35,11 @@ def test_a_linear_models_exact_verdict(classes, norm, eps, dual, device):
 @NORMS
 def test_square_alone_comes_near_a_linear_optimum(norm, eps, dual, device):
     module, split, margins, gaps = linear_problem(3, 100)
-    standing = (margins > 2 * eps * gaps.norm(dual, dim=-1)).all(1)
-    options = {"audit": 2 * eps, "norm": norm, "changes": {"attack": "black-box"}}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ompcli.attacks.square.square.__defaults__", (1000,))
-        patch.setattr(
-            "helpers.AttackedModel", lambda *place: AttackedModel(*place, has_gradients=False)
-        )
-        outcome = attack_module(module, split, device=device, **options)
-    assert list(outcome.row.stages) == ["square"]
+    standing = (margins > eps * gaps.norm(dual, dim=-1)).all(1)
+    model = AttackedModel(module.to(device), torch.device(device), has_gradients=False)
+    (spec,) = plan_attacks(complete(AttackOptions, {"audit": eps, "norm": norm, "effort": 0.2}))
+    (outcome,) = evaluate("", alone(model), split, [as_black_box(spec)], 0)
+    assert (list(outcome.row.stages), outcome.row.reliable) == (["Square"], False)
     assert outcome.scores[standing].all()
     assert 100 - outcome.scores.sum() >= (0.99 if norm == "linf" else 0.7) * (~standing).sum()
 
@@ -83,13 +77,11 @@ def test_rounded_input_is_seen_through(cut, device):
     uphill = module[1].weight - module[1].weight[labels, None]
     bias = module[1].bias - module[1].bias[labels, None]
     standing = (torch.maximum(uphill * low, uphill * high).sum(-1) + bias <= 0).all(1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ompcli.attacks.square.square.__defaults__", (100,))
-        found = ompcli.audit(rounded, split.pixels, labels, eps, device=device)
+    found = ompcli.audit(rounded, split.pixels, labels, eps, device=device)
     assert 0.1 < standing.float().mean() < 0.9
     assert torch.equal(found.scores.bool(), standing)
-    assert masking.BLIND in found.signs
-    assert found.stages["bypass"] > 0.8 * (~standing).sum()
+    assert masking.ZERO_GRADIENT in found.signs
+    assert found.stages["BPDA"] > 0.8 * (~standing).sum()
 
 
 def test_misleading_gradients_are_found_out():
@@ -97,7 +89,7 @@ def test_misleading_gradients_are_found_out():
     # Its values are the linear model's, and its gradients point the other way.
     lying = Then(module, lambda logits: 2 * logits.detach() - logits)
     found = ompcli.audit(lying, split.pixels, split.labels, 0.02)
-    assert "Square beats PGD" in found.signs
+    assert masking.BPDA_WINS in found.signs
     assert torch.equal(found.scores.bool(), (margins > 0.02 * gaps.norm(1, dim=-1))[:, 0])
 
 
@@ -175,7 +167,7 @@ def test_an_interrupted_audit_resumes_to_the_same_result():
     assert rest < cost / 2
     assert resumed.stages == whole.stages
     assert torch.equal(resumed.adversarial, whole.adversarial)
-    assert not list(Path(".cache/unfinished").iterdir())
+    assert not list(Path(".cache/results").iterdir())
     assert torch.equal(ompcli.audit(module, split.pixels, split.labels, 0.01).scores, whole.scores)
 
 
@@ -203,7 +195,7 @@ def test_autoattack_on_a_linear_model(classes):
     module, split, margins, gaps = linear_problem(classes, 12)
     standing = (margins > 0.02 * gaps.norm(1, dim=-1)).all(1)
     outcome = attack_module(module, split, autoattack=0.02)
-    assert list(outcome.row.stages) == ["standard"]
+    assert next(iter(outcome.row.stages)) == "APGD-CE"
     assert torch.equal(outcome.scores.bool(), standing)
 
 
@@ -215,7 +207,7 @@ def test_autoattack_takes_its_variant_for_a_random_model(device):
     )
     options = {"factor": 0.01 * torch.eye(3)[None], "autoattack": 0.5, "device": device}
     row = attack_module(convolved, colour, **options).row
-    assert list(row.stages) == ["rand"]
+    assert set(row.stages) <= {"APGD-CE", "APGD-DLR"}
     assert row.robust_accuracy < row.clean_accuracy - 0.5
 
 
@@ -223,7 +215,9 @@ def test_the_table_says_what_broke_and_that_it_is_no_proof(cli):
     said = " ".join(
         cli(f"attack {WCA} --audit 4/255 --pgd 4/255 --protocol paper --limit 10").out.split()
     )
-    assert all(words in said for words in ("margin", "No sign of masking", "upper bound", "PGD-10"))
+    assert all(
+        words in said for words in ("MultiTargeted", "No sign of masking", "upper bound", "PGD-10")
+    )
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])
@@ -237,7 +231,7 @@ def test_images_on_a_plateau_fall_as_they_do_to_autoattack(cifar, monkeypatch, b
     np.savez("hard.npz", x_test=some.pixels, y_test=some.labels)
     (row,) = ompcli.attack("cifar10-wca-aniso", data="hard.npz", audit="8/255").results
     assert row.robust_accuracy < 0.13
-    assert bfloat16 or row.stages["long runs"] >= 4
+    assert bfloat16 or row.stages["PGD"] <= 4
 
 
 def in_a_float32_buffer(logits):
@@ -266,3 +260,120 @@ def test_a_module_that_normalises_its_input_in_place():
     found = ompcli.audit(module, split.pixels, split.labels, 0.02)
     assert found.clean_accuracy == 1
     assert torch.equal(found.scores.bool(), (margins > 0.02 * gaps.abs().sum(-1))[:, 0])
+
+
+def test_autoattack_takes_a_random_model_as_low_as_it_can_go():
+    module, split, margins, gaps = linear_problem(2, 100)
+    factor = 0.1 * module[1].weight
+    row = attack_module(module, split, factor=factor[None], autoattack=0.01, draws=400).row
+    least = (margins - 0.01 * gaps.norm(1, dim=-1)) / (0.1 * gaps.norm(dim=-1))
+    assert row.robust_accuracy == pytest.approx(torch.special.ndtr(least).mean().item(), abs=0.01)
+    assert row.robust_accuracy < row.clean_accuracy - 0.05
+
+
+def test_autoattack_runs_in_l1_reports_progress_and_is_set_against_the_audit():
+    module, split, margins, gaps = linear_problem(3, 8, side=6)
+    standing, events = (margins > 0.14 * gaps.abs().amax(-1)).all(1), []
+    radii = {"audit": "l1:0.14", "autoattack": "l1:0.14", "fgsm": "l1:0.14"}
+    model = alone(AttackedModel(module, torch.device("cpu")))
+    specs = plan_attacks(complete(AttackOptions, radii))
+    fgsm, ours, theirs = evaluate("", model, split, specs, 0, progress=events.append)
+    assert 0 < standing.sum() < 8
+    assert torch.equal(ours.scores.bool(), standing)
+    assert theirs.scores[standing].all()
+    assert ours.row.broken_alone == (theirs.scores - ours.scores).sum()
+    assert (theirs.row.broken_alone, fgsm.row.broken_alone) == (0, None)
+    assert len({event.done for event in events}) > 100
+
+
+def test_a_loader_or_a_dataset_stands_for_the_tensors():
+    module, split, _, _ = linear_problem(3, 50)
+    expected = ompcli.audit(module, split.pixels, split.labels, 0.02).scores
+    dataset = torch.utils.data.TensorDataset(split.pixels, split.labels)
+    for data in (dataset, torch.utils.data.DataLoader(dataset, 7)):
+        assert torch.equal(ompcli.audit(module, data, eps=0.02).scores, expected)
+    with pytest.raises(ompcli.InputError, match="eps="):
+        ompcli.audit(module, dataset, 0.02)
+
+
+def test_the_audit_needs_no_cache(monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("OMPCLI_CACHE", "file/cache")
+    module, split, margins, gaps = linear_problem(2, 100)
+    found = ompcli.audit(module, split.pixels, split.labels, 0.02, batch_size=2)
+    assert torch.equal(found.scores.bool(), (margins > 0.02 * gaps.abs().sum(-1))[:, 0])
+
+
+def test_an_audit_does_not_resume_once_the_models_file_has_changed():
+    module, split, _, _ = linear_problem(3, 70)
+    np.savez("data.npz", x_test=split.pixels, y_test=split.labels)
+    torch.save(module.state_dict(), "weights.pt")
+    source = """
+import torch
+from torch import nn
+
+class Net(nn.Sequential):
+    def forward(self, x):  # The change shows on no image but the fortieth.
+        return super().forward(x) * torch.where(x[:, 0, 0, :1] == {pixel}, {sign}, 1)
+
+def build():
+    net = Net(nn.Flatten(), nn.Linear(16, 3))
+    net.load_state_dict(torch.load("weights.pt"))
+    return net
+"""
+
+    def audit(sign, progress):
+        Path("net.py").write_text(source.format(pixel=split.pixels[39, 0, 0, 0].item(), sign=sign))
+        options = {"data": "data.npz", "audit": 0.01, "batch_size": 2, "progress": progress}
+        return ompcli.attack("net.py:build", **options).results[0]
+
+    def interrupt(event):
+        if isinstance(event, Advance) and event.done >= 64:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        audit("1", interrupt)
+    assert audit("-1", lambda event: None).clean_accuracy == pytest.approx(69 / 70)
+
+
+def test_a_model_that_depends_on_its_batch_is_scored_image_by_image():
+    module, split, _, _ = linear_problem(3, 60)
+    centred = after(lambda x: x - 0.5 * (x.mean(0) - 0.5), module)
+    found = ompcli.audit(centred, split.pixels, split.labels, 0.02, effort=0.3)
+    alone = torch.cat([centred(image[None]) for image in found.adversarial]).argmax(1)
+    assert found.batch_dependent
+    assert 0.1 < found.robust_accuracy < 0.9
+    assert torch.equal(found.scores.bool(), alone == split.labels)
+    unusable = nn.Sequential(module, nn.BatchNorm1d(3, track_running_stats=False))
+    with pytest.raises(ompcli.InputError, match="depends on the rest of its batch"):
+        ompcli.audit(unusable, split.pixels, split.labels, 0.02)
+
+
+def test_a_module_may_use_torchs_own_precision_switches():
+    def switching(images):
+        with torch.backends.cudnn.flags(enabled=True):
+            return images * (torch.get_float32_matmul_precision() == "highest")
+
+    module, split, _, _ = linear_problem(2, 10)
+    torch.set_float32_matmul_precision("high")
+    try:
+        with exact_float32():
+            assert torch.equal(switching(split.pixels), split.pixels)
+        assert torch.get_float32_matmul_precision() == "high"
+        assert torch.backends.cudnn.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert ompcli.audit(after(switching, module), split.pixels, split.labels, 0).clean_accuracy == 1
+
+
+def test_the_easiest_class_is_found_however_far_its_logit_is():
+    # The farther a class, the steeper it is, and only the last two are within reach.
+    layer = nn.Linear(16, 32).requires_grad_(False)
+    layer.weight.zero_()
+    layer.bias.copy_(torch.cat([torch.zeros(1), -1 - 0.05 * torch.arange(31.0)]))
+    layer.weight[1:] = torch.randn(31, 16).sign() * (-layer.bias[1:, None] / 16)
+    layer.weight[1:] *= torch.linspace(6, 10.2, 31)[:, None]
+    layer.bias -= 0.5 * layer.weight.sum(1)
+    module, images = nn.Sequential(nn.Flatten(), layer), torch.full((1, 1, 4, 4), 0.5)
+    found = ompcli.audit(module, images, torch.zeros(1).long(), 0.1)
+    assert module(found.adversarial).argmax() >= 29

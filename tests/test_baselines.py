@@ -168,8 +168,8 @@ def test_iaats_radii_settle_at_each_images_distance_to_the_boundary():
 
 @pytest.mark.parametrize("rival", RIVALS, ids=lambda rival: next(iter(rival.values())))
 def test_a_rival_learns_resumes_and_exports(rival, tiny, device, monkeypatch):
-    monkeypatch.setattr("ompcli.models.random.RandomModel.search_draws", 2)
-    monkeypatch.setattr("ompcli.models.random._EVIDENCE", 2)
+    monkeypatch.setattr("ompcli.models.random.RandomModel.eot_draws", 2)
+    monkeypatch.setattr("ompcli.models.random._COMPARING_DRAWS", 2)
     options = rival | {
         "data": tiny,
         "limit": 24,

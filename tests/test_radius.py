@@ -17,6 +17,8 @@ from ompcli.core.radius import format_radius, parse_radii
         ("1.0", [1]),
         ("2,4,8/255", [2 / 255, 4 / 255, 8 / 255]),
         ("0.01,8/255", [0.01, 8 / 255]),
+        ("0.5,1,2/255", [0.5 / 255, 1 / 255, 2 / 255]),
+        ("0,0.5/255,1,2/255", [0, 0.5 / 255, 1 / 255, 2 / 255]),
         ("1..3/255", [1 / 255, 2 / 255, 3 / 255]),
         ("1..2,8/255", [1 / 255, 2 / 255, 8 / 255]),
         (["4/255", 0.1, "4/255"], [4 / 255, 0.1]),
@@ -33,6 +35,7 @@ def test_forms(text, radii):
         ("1", r"did you mean 1/255\?"),
         ("1..12", r"did you mean 1..12/255\?"),
         ("0,031", r"did you mean 0.031\?"),
+        ("0.25,0.5,1/255", "write 0.25/255,0.5/255,1/255"),
         ("-0.1", "at least 0"),
         ("nan", "finite"),
         ("8/0", "cannot read"),
@@ -48,7 +51,7 @@ def test_refusals(text, message):
 
 
 def test_l2_radii_may_pass_one():
-    assert parse_radii("1,3", "l2") == [1, 3]
+    assert parse_radii("1,3", per_pixel=False) == [1, 3]
 
 
 def test_a_printed_radius_reads_back():

@@ -23,10 +23,14 @@ def test_targets_are_scored_on_the_sources_images(omp_a, device):
 
 
 def test_every_image_gets_every_step(monkeypatch):
-    from ompcli.attacks.losses import LOSSES
+    from ompcli.attacks.criteria import soft_margin
 
-    seen, margin = [], LOSSES["margin"]
-    monkeypatch.setitem(LOSSES, "margin", lambda z, y: seen.append(len(y)) or margin(z, y))
+    def counted(logits, labels, sharpness):
+        seen.append(len(labels))
+        return soft_margin(logits, labels, sharpness)
+
+    seen = []
+    monkeypatch.setattr("ompcli.attacks.criteria.soft_margin", counted)
     (row,) = ompcli.transfer(WCA, WCA, pgd="64/255", steps=6, limit=10).results
     assert row.robust_accuracy == 0
     assert seen == [10] * 6

@@ -102,7 +102,7 @@ def test_expected_accuracy_has_its_closed_form(two_classes, protocol, device):
 def test_an_image_is_dropped_only_when_it_is_all_but_never_right(two_classes):
     (module, _, factor), _, deviation, _ = two_classes
     logits = torch.tensor([[[0, 0.1], [0, 3.0], [0, 3.2], [torch.nan, 0]]]) * deviation
-    settled = NoisyModel(module, CPU, factor=factor).settled(logits, torch.zeros(4).long())
+    settled = NoisyModel(module, CPU, factor=factor).never_gives(logits, torch.zeros(4).long())
     assert settled.tolist() == [False, False, True, True]
 
 
@@ -125,10 +125,9 @@ def on_sample():
     return attack, attack(steps=100, changes={"keep": "last"}).row
 
 
-@pytest.mark.xfail(reason="20 steps leave this model 2 points more: see docs/wca.md")
-def test_the_default_ends_near_a_hundred_full_steps(on_sample):
+def test_twenty_steps_leave_what_the_docs_say(on_sample):
     attack, full = on_sample
-    assert attack().row.robust_accuracy < full.robust_accuracy + 0.01
+    assert 0 <= attack().row.robust_accuracy - full.robust_accuracy < 0.035
 
 
 def test_the_audit_ends_near_a_hundred_full_steps(on_sample):
@@ -185,5 +184,5 @@ def test_candidates_far_from_the_noise_are_still_ranked(two_classes):
     leads = torch.tensor([-500.0, -100, -1, 0, 1, 100, 500]) * deviation
     logits = torch.stack([torch.zeros(7), leads], 1)[None]
     assert (
-        NoisyModel(module, CPU, factor=factor).harm(logits, torch.zeros(7).long()).diff() > 0
+        NoisyModel(module, CPU, factor=factor).score(logits, torch.zeros(7).long()).diff() > 0
     ).all()

@@ -21,8 +21,9 @@ class Attack:
     uses_clean_gradient = False
     """Whether it starts with `Problem.clean_gradient`, which the clean pass then provides."""
 
-    def __init__(self, spec: AttackSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: AttackSpec, *, on_curve: bool = False) -> None:
+        """`on_curve`: each image comes at the largest radius that `screen` left it standing at."""
+        self.spec, self.on_curve = spec, on_curve
 
     @classmethod
     def settings(cls, options: AttackOptions, eps: float) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from ompcli.attacks.verifier import Verifier
 from ompcli.core.errors import InputError
 from ompcli.core.options import AttackOptions, given
 from ompcli.core.radius import format_radius, parse_radii
-from ompcli.core.specs import AttackSpec
 from ompcli.models.attacked import AttackedModel
 from ompcli.threats import find_threat
 
@@ -33,9 +32,9 @@ class Pgd(Attack):
     )
     descends = True
 
-    def __init__(self, spec: AttackSpec) -> None:
-        super().__init__(spec)
-        self.uses_clean_gradient = not spec.random_start
+    @property
+    def uses_clean_gradient(self) -> bool:  # type: ignore[override]
+        return not self.spec.random_start
 
     @classmethod
     def settings(cls, options: AttackOptions, eps: float) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def curves(specs: Sequence[AttackSpec]) -> list[list[AttackSpec]]:
     groups: dict[object, list[AttackSpec]] = {}
     for spec in dict.fromkeys(specs):
         step = None if spec.steps == 1 else spec.step_size
-        alike = spec.model_copy(update={"eps": 0, "step_size": step})
+        alike = spec.model_copy(update={"eps": -1, "step_size": step})
         groups.setdefault(alike if spec.keep == "worst" and spec.eps else spec, []).append(spec)
     return [sorted(group, key=lambda spec: spec.eps) for group in groups.values()]
 
@@ -66,7 +66,7 @@ class Curve:
         level = torch.full_like(problem.labels, len(sizes) - 1)
         walking, waiting = standing.open_rows(), level[:0]
         while len(walking) or len(waiting):
-            attack: Attack = self._kind(self.specs[-1])
+            attack: Attack = self._kind(self.specs[-1], on_curve=True)
             rows = walking if len(walking) else waiting.sort().values
             part = replace(problem[rows], eps=sizes[level[rows]])
             verifier = Verifier(_reporting(part, 0, 1), clean_logits[:, rows])

@@ -7,7 +7,7 @@ from ompcli.core.draws import Randomness
 from ompcli.threats.base import PIXELS, TINY, Threat, random_signs, random_square, room
 
 _BISECTIONS = 12
-_STRIDE = 1.0
+_STRIDE = 3.0
 
 
 class L1(Threat):
@@ -39,7 +39,7 @@ class L1(Threat):
     def direction(self, gradient: Tensor, points: Tensor, eps: Tensor) -> Tensor:
         """The gradient itself: the projection makes the change sparse.
 
-        A step of the radius moves the steepest pixel that has room across its whole range.
+        A step of the radius moves the steepest pixel that has room three times across its range.
         """
         steepest = (gradient * room(points, gradient).gt_(0)).abs().amax(PIXELS, keepdim=True)
         relative = (gradient / steepest.clamp_min(TINY)).clamp(-4, 4)

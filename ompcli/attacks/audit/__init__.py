@@ -72,8 +72,11 @@ class Audit(Attack):
 
     @property
     def _scale(self) -> float:
-        """What the effort multiplies the gaps of the cheap rounds by."""
-        return self.spec.effort**0.5
+        """What the gaps of the cheap rounds are multiplied by.
+
+        On a curve every image is near falling, and a pair that is far behind rarely catches up.
+        """
+        return self.spec.effort**0.5 * (0.6 if self.on_curve else 1)
 
     def _search(self, verifier: Verifier, earlier: Findings | None) -> Findings:
         """Run the stages that follow the opening PGD."""
