@@ -1,13 +1,76 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU: the CUDA tests, the vgg16 training, then the benchmarks.
-# Run it alone on the device: another process starves the attacks, which wait for it at each step.
+# Everything that needs a GPU, in stages of under ten minutes, the most valuable first.
+#
+#   benchmarks/gpu.sh              # every stage that is not done yet
+#   benchmarks/gpu.sh omp-train    # these stages alone
+#   TOY=1 benchmarks/gpu.sh        # a rehearsal on the CPU, at toy size
+#
+# A stage that runs out of time stops the script with status 75: run it again, and a training goes on
+# from its last epoch. Logs, runs and results go to $WORK. Run it alone on the device.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU')"
+WORK=${WORK:-runs/gpu${TOY:+-toy}}
+LIMIT=${LIMIT:-560}
+STAGES=(tests attacks audit omp-train omp-figures wca-train wca-figures vgg16 curves onnx commands)
+export OMPCLI_RESULTS=${OMPCLI_RESULTS:-$WORK/results}
 
-python -m pytest -k "cuda or replayed"
-vgg=runs/cifar10-vgg16-omp-c
-time python -m ompcli train --arch vgg16 --omp c --epochs 30 --batch-size 512 --out $vgg --resume
-python benchmarks/audit.py cifar10-omp-c-adv cifar10-omp-b-adv --images 1000
-python benchmarks/paths.py cifar10-omp-c-adv --images 10000
-python benchmarks/run.py cifar10-omp-c-adv $vgg timm:resnet18.a1_in1k --longest 60 "$@"
+if [ -n "${TOY:-}" ]; then
+  device=cpu images=4 audited=4 tests="never_waits or pace" robust=authors-resnet20-omp-b-adv
+  short=(--limit 8 --batch-size 4 --epochs 2) some=(--limit 2) only='^(pgd linf|train omp-c)'
+else
+  python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU')"
+  device=cuda images=10000 audited=1000 tests="cuda or replayed" robust=cifar10-omp-c-adv
+  short=() some=() only=''
+fi
+
+ompcli() { python -m ompcli "$@" --device $device; }
+# In bfloat16, where the papers used float32: say so beside the figures.
+as_published() { ompcli train --recipe paper --precision bfloat16 --resume "$@" "${short[@]}"; }
+both_figures() {
+  ompcli attack "$1" --path 0 --fgsm 8/255 --pgd 8/255 --protocol paper "${some[@]}"
+  ompcli attack "$1" --path 0 --audit 8/255 --limit $audited
+}
+table() { python benchmarks/run.py "$@" --device $device; }
+
+stage() {
+  case $1 in
+    tests) python -m pytest -q -k "$tests" ;;
+    attacks)
+      table cifar10-omp-c-adv --images $images --only '^(pgd|fgsm) l'
+      python benchmarks/training_pgd.py --device $device ${TOY:+--images 4 --rounds 1} ;;
+    audit) python benchmarks/audit.py --only $robust --images $audited --time-autoattack $audited --minimum-margin 0.3 --device $device ;;
+    omp-train) as_published --arch vgg16 --omp c --adv pgd --out "$WORK/omp" ;;
+    omp-figures) both_figures "$WORK/omp" ;;
+    wca-train) as_published --arch resnet18 --wca aniso --out "$WORK/wca" ;;
+    wca-figures) both_figures "$WORK/wca" ;;
+    vgg16)
+      [ -n "${TOY:-}" ] || short=(--epochs 30 --batch-size 512)
+      time ompcli train --arch vgg16 --omp c --resume --out "$WORK/vgg16" "${short[@]}" ;;
+    curves)
+      python benchmarks/curves.py cifar10-omp-c-adv --images $audited --device $device ${TOY:+--points 8}
+      python benchmarks/paths.py cifar10-omp-c-adv --images $((TOY ? 1 : audited)) --device $device ;;
+    onnx) ompcli export cifar10-omp-c-adv --out "$WORK/model.onnx" "${some[@]}" ;;
+    commands) table cifar10-omp-c-adv --images $audited --longest 20 --only "$only" ;;
+    *) echo "unknown stage $1: choose from ${STAGES[*]}" >&2; exit 2 ;;
+  esac
+}
+
+if [ "${1:-}" = --stage ]; then
+  TOY=${TOY:-}
+  stage "$2"
+  exit
+fi
+mkdir -p "$WORK"
+[ $# -gt 0 ] || set -- "${STAGES[@]}"
+for name in "$@"; do
+  [ ! -e "$WORK/$name.done" ] || continue
+  echo "== $name"
+  status=0
+  timeout "$LIMIT" benchmarks/gpu.sh --stage "$name" 2>&1 | tee -a "$WORK/$name.log" || status=$?
+  if [ $status = 124 ]; then
+    echo "$name ran out of time: run this again"
+    exit 75
+  fi
+  [ $status = 0 ] || exit $status
+  touch "$WORK/$name.done"
+done

@@ -15,6 +15,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ompcli.data import load_split
+
 
 class Wrapped(nn.Module):
     def __init__(self, net: nn.Module, answer: Callable[[nn.Module, Tensor], Tensor]) -> None:
@@ -93,13 +95,11 @@ def half_the_classes(net: nn.Module, images: Tensor) -> Tensor:
     )
 
 
-def int8(net: nn.Module) -> nn.Module:
-    """torch's static quantisation, with real int8 kernels."""
+def int8(net: nn.Module, images: Tensor | None = None) -> nn.Module:
+    """torch's static quantisation, with real int8 kernels. By default, calibrated on CIFAR-10."""
     from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
 
-    from ompcli.data import load_split
-
-    images = load_split("cifar10", "test", limit=64).images()
+    images = load_split("cifar10", "test", limit=64).images() if images is None else images
     with warnings.catch_warnings(action="ignore"):
         mapping = get_default_qconfig_mapping("x86")
         prepared = quantize_fx.prepare_fx(copy.deepcopy(net), mapping, (images,))

@@ -83,7 +83,7 @@ class Case:
         VERDICTS.write_text(json.dumps(verdicts, indent=1) + "\n")
 
     def peers_batch_size(self, images: Tensor) -> int:
-        """On a CPU, a ResNet is quickest in batches that fit its cache, and a tiny network whole."""
+        """On a CPU, a network is quickest in batches that just fit the cache."""
         is_tiny = self.data == "mnist" or self.network in ("hundred", "cifar10-wong-l2")
         return len(images) if images.is_cuda else 250 if is_tiny else 64
 

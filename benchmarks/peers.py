@@ -23,21 +23,25 @@ sys.modules["visdom"] = mock.Mock()  # adv-lib imports this plotting client, and
 from adv_lib.attacks import pgd_linf  # noqa: E402
 
 
-def attackers(module: nn.Module, attack: str, norm: str, eps: float, device) -> dict[str, Callable]:
-    """Return each library's FGSM or PGD-20, as a function of images and labels."""
+def attackers(
+    module: nn.Module, attack: str, norm: str, eps: float, device, steps: int = 20
+) -> dict[str, Callable]:
+    """Return each library's FGSM or PGD, as a function of images and labels."""
     wrapped, kinds = foolbox.PyTorchModel(module, (0, 1), device), foolbox.attacks
     if attack == "fgsm":
         fool = kinds.FGSM() if norm == "linf" else kinds.FGM()
         found = {"torchattacks": torchattacks.FGSM(module, eps)} if norm == "linf" else {}
     elif norm == "linf":
-        fool = kinds.LinfPGD(abs_stepsize=eps / 4, steps=20)
+        fool = kinds.LinfPGD(abs_stepsize=eps / 4, steps=steps)
         found = {
-            "torchattacks": torchattacks.PGD(module, eps, eps / 4, 20),
-            "adv-lib": lambda x, y: pgd_linf(module, x, y, eps, steps=20, relative_step_size=0.25),
+            "torchattacks": torchattacks.PGD(module, eps, eps / 4, steps),
+            "adv-lib": lambda x, y: pgd_linf(
+                module, x, y, eps, steps=steps, relative_step_size=0.25
+            ),
         }
     else:
-        fool = kinds.L2PGD(abs_stepsize=eps / 4, steps=20)
-        found = {"torchattacks": torchattacks.PGDL2(module, eps, eps / 4, 20)}
+        fool = kinds.L2PGD(abs_stepsize=eps / 4, steps=steps)
+        found = {"torchattacks": torchattacks.PGDL2(module, eps, eps / 4, steps)}
     return found | {"foolbox": partial(fool.run, wrapped, epsilon=eps)}
 
 

@@ -20,4 +20,5 @@ def record(benchmark: str, name: str, result: dict, device: torch.device) -> Non
     results[name] = result | {"machine": machine}
     lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
     file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    print(name, json.dumps(result), flush=True)
+    if benchmark != "commands":  # That prints a table of its own.
+        print(name, json.dumps(result), flush=True)

@@ -1,11 +1,10 @@
-"""Times every command, each beside its peers. Prints a table, and writes JSON.
+"""Times every command, each beside its peers. Results go into results/commands.json.
 
 python benchmarks/run.py cifar10-omp-c-adv runs/cifar10-vgg16-omp-c timm:resnet18.a1_in1k
 python benchmarks/run.py authors-resnet20-omp-b-adv --images 500 --only '^(pgd|fgsm) linf'
 """
 
 import argparse
-import json
 import re
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import torch
 from cases import Bench
+from records import record
 
 from ompcli import InputError
 from ompcli.core.devices import device_name, pick_device
@@ -74,17 +74,15 @@ def main() -> None:
     add("--only", default="", help="a pattern for the names of the work")
     add("--peer-images", type=int, default=10_000, help="past this, a peer's time is scaled up")
     add("--longest", type=float, default=600, help="seconds of one row, judged from fewer images")
-    add("--json", type=Path, default=Path("benchmark.json"))
     add("--device", default="auto")
     options = parser.parse_args()
-    found = {"device": device_name(pick_device(options.device)), "torch": torch.__version__}
-    print(f"{found['device']}; torch {found['torch']}")
-    found |= {"peer_images": options.peer_images, "results": []}
+    device = pick_device(options.device)
+    print(f"{device_name(device)}; torch {torch.__version__}")
     for model in options.models:
         for line in lines_of(model, options):
             show(line)
-            found["results"].append(line)
-            options.json.write_text(json.dumps(found, indent=1) + "\n")
+            name = f"{line['model']}, {line['work']}, {line['images']}"
+            record("commands", name, line | {"peer_images": options.peer_images}, device)
 
 
 if __name__ == "__main__":

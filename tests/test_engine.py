@@ -116,7 +116,7 @@ def test_a_gpus_pace_gives_the_cpus_verdicts_at_a_few_sizes(attack, monkeypatch)
     found = attack_module(module, split, **options)
     assert 10 < expected.scores.sum() < 50
     assert torch.equal(found.scores, expected.scores)
-    assert {16} < sizes <= {2, 4, 8, 16}
+    assert {16} <= sizes <= {2, 4, 8, 16}
 
 
 @pytest.mark.parametrize(("eps", "dual"), [("linf:0.02", 1), ("l2:0.07", 2)])

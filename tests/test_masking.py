@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from masked import DEFENCES, Wrapped, accuracy, transferred
+from masked import DEFENCES, Wrapped, accuracy, int8, transferred
 from torch import nn
 from torch.nn import functional
 
@@ -64,9 +64,9 @@ def test_a_defence_that_only_hides_its_gradient(name, bare):
     assert found.robust_accuracy <= truth + 0.02 or not found.reliable
 
 
-def test_real_int8_kernels(bare, cifar):
+def test_real_int8_kernels(bare):
     net, images, labels, examples = bare
-    defended = DEFENCES["int8 kernels"](net)
+    defended = int8(net, images)
     found = ompcli.audit(defended, images, labels, EPS / 2, effort=0.3, device="cpu")
     assert found.reliable
     assert found.robust_accuracy <= accuracy(defended, examples, labels) + 0.02

@@ -26,7 +26,7 @@ class Round:
     within: float = inf
     """It takes the pairs with a gap below this."""
     usual_move: float = 0.003
-    """In `BY_YIELD`, the share by which it is guessed to raise the margin gained, until measured."""
+    """In `BY_YIELD`, a guess at its move, until that has been measured."""
     tried: bool = True
     """In `BY_YIELD`, whether it is tried on every model, and not only where others move margins."""
     noisy_pairs: int = 1

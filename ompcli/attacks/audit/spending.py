@@ -92,7 +92,7 @@ def spend(
         rows = eligible(verifier, pairs, each)
         rows = rows[spending.repeats[each][rows] == 0]
         if each.tried and (each, 0) not in yields.moves and len(rows) and trial:
-            # The very nearest may be so because nothing is left to find, so the trial looks further.
+            # The very nearest may be so because nothing is left to find, so look further too.
             ranks = torch.linspace(0, min(len(rows) - 1, 4 * trial) ** 0.5, trial).square().round()
             budget -= spending.play(each, 0, rows[ranks.long().unique().to(rows.device)])
     while budget > 0 and (best := spending.most_promising(_WORTH * effort**2, budget)):

@@ -1,0 +1,196 @@
+"""Writes the docs' tables from the zoo's entries and the benchmarks' results.
+
+python benchmarks/figures.py
+
+A page holds a table between `<!-- figures: NAME -->` and `<!-- end -->`.
+A test fails if one is stale.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from ompcli.core.entries import ZooEntry
+from ompcli.core.radius import format_radius
+from ompcli.store.zoo import zoo_show
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def results(benchmark: str) -> dict[str, dict]:
+    return json.loads((ROOT / "benchmarks" / "results" / f"{benchmark}.json").read_text())
+
+
+def table(headers: list[str], lines: Iterable[list[object]]) -> str:
+    rows = [headers, ["---"] * len(headers), *lines]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in rows)
+
+
+def radius(result: dict) -> str:
+    return f"{result.get('norm', 'linf').capitalize()} {format_radius(result['eps'])}"
+
+
+def path_0(entry: ZooEntry) -> list[str]:
+    """Return clean accuracy, the paper's PGD and the audit. They lead the measured figures."""
+    return [f"{100 * figure.accuracy:.1f}" for figure in entry.measured[:3]]
+
+
+def zoo_lines(names: Iterable[str]) -> list[list[object]]:
+    entries = [zoo_show(name) for name in names]
+    return [[f"`{entry.name}`", *path_0(entry)] for entry in entries]
+
+
+def headline() -> str:
+    ours = ("omp-c-adv", "plain-adv", "omp-c", "wca-aniso")
+    names = ["authors-resnet20-omp-c-adv", *(f"cifar10-{name}" for name in ours)]
+    return table(
+        ["CIFAR-10, ResNet-20, Linf 8/255", "Clean", "Its paper's PGD", "Audit"], zoo_lines(names)
+    )
+
+
+def zoo() -> str:
+    entries = [zoo_show(folder.name) for folder in sorted(ROOT.glob("zoo/cifar10-*"))]
+    lines = []
+    for entry in entries:
+        epochs = re.search(r"--epochs (\d+)", entry.recipe)
+        lines.append([f"`{entry.name}`", epochs[1] if epochs else 44, *path_0(entry)])
+    return table(["Model", "Epochs", "Clean", "The paper's PGD", "Audit"], lines)
+
+
+def authors() -> str:
+    names = [folder.name for folder in sorted(ROOT.glob("zoo/authors-resnet*"))]
+    lines = zoo_lines(names)
+    for name, line in zip(names, lines, strict=True):
+        reported = {f.attack: f"{100 * f.accuracy:.2f}" for f in zoo_show(name).reported}
+        line[1:1] = [reported.get("clean", ""), reported.get("pgd", "")]
+    headers = ["Model", "Reported: clean", "PGD", "Measured: clean", "The paper's PGD", "Audit"]
+    return table(headers, lines)
+
+
+def audit() -> str:
+    found, lines = results("audit").values(), []
+    for each in found:
+        standing, seconds = each["standing"], each["seconds"]
+        ratio = (
+            f"{seconds['AutoAttack'] / seconds['audit']:.0f}x" if "AutoAttack" in seconds else ""
+        )
+        name = f"`{each['network']}`{' (tuned on)' if each['tuned'] else ''}"
+        lines.append(
+            [name, radius(each), each["images"], standing["audit"], standing["AutoAttack"], ratio]
+        )
+    totals = [sum(line[column] for line in lines) for column in (2, 3, 4)]
+    headers = ["Network", "Radius", "Images", "Standing: audit", "AutoAttack", "Times as fast"]
+    return table(headers, [*lines, ["All", "", *totals, ""]])
+
+
+def minimum_margin() -> str:
+    lines = [
+        [
+            f"`{each['network']}`",
+            radius(each),
+            each["quick_effort"],
+            each["standing"]["quick"],
+            each["standing"]["Minimum-Margin"],
+            f"{each['seconds']['Minimum-Margin'] / each['seconds']['quick']:.1f}x",
+        ]
+        for each in results("audit").values()
+        if "quick" in each["standing"]
+    ]
+    totals = [sum(line[column] for line in lines) for column in (3, 4)]
+    headers = [
+        "Network",
+        "Radius",
+        "`--effort`",
+        "Standing: audit",
+        "Minimum-Margin",
+        "Times as fast",
+    ]
+    return table(headers, [*lines, ["All", "", "", *totals, ""]])
+
+
+def published() -> str:
+    lines = [
+        [f"`{each['network']}`", f"{each['effort']:g}", f"{each['audit']:.2f}", each["autoattack"]]
+        for each in results("published").values()
+    ]
+    return table(["Network", "`--effort`", "Audit", "AutoAttack, as published"], lines)
+
+
+def masking() -> str:
+    lines = [
+        [
+            name,
+            f"`{each['network']}`, {format_radius(each['eps'])}",
+            f"{100 * each['transfer']:.1f}",
+            f"{100 * each['audit']:.1f}{'' if each['reliable'] else ', not reliable'}",
+        ]
+        for name, each in results("masking").items()
+    ]
+    return table(["Defence", "Around", "By transfer", "Audit"], lines)
+
+
+def curves() -> str:
+    lines = []
+    for model, each in results("curves").items():
+        gaps = [each["curve"][int(point) - 1] - alone for point, alone in each["alone"].items()]
+        points = ", ".join(
+            f"{gap:+d} at {point}" for gap, point in zip(gaps, each["alone"], strict=True)
+        )
+        lines.append([f"`{model}`", each["images"], f"{each['ratio']:.1f}x", points])
+    return table(["Model", "Images", "Time", "Images standing, less the radius's own audit"], lines)
+
+
+def training_pgd() -> str:
+    (found,) = results("training-pgd").values()
+    lines = [
+        [name, f"{seconds / found['seconds']['ompcli']:.2f}", f"{found['loss'][name]:.3f}"]
+        for name, seconds in found["seconds"].items()
+    ]
+    return table(["PGD", "Time, with ours as 1", "Final cross-entropy"], lines)
+
+
+def commands() -> str:
+    lines = []
+    for each in results("commands").values():
+        peer = each["peers"][0] if each["peers"] else None
+        ratio = f"{peer['ratio']:.1f}x {peer['name']}" if peer else ""
+        lines.append(
+            [
+                f"`{each['model']}`",
+                f"`{each['work']}`",
+                each["images"],
+                f"{each['seconds']:.2f}",
+                ratio,
+            ]
+        )
+    return table(["Model", "Work", "Images", "Seconds", "Over the fastest peer"], lines)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    make.__name__: make
+    for make in (
+        headline,
+        zoo,
+        authors,
+        audit,
+        minimum_margin,
+        published,
+        masking,
+        curves,
+        training_pgd,
+        commands,
+    )
+}
+
+
+def current(page: str) -> str:
+    """Return the page with each of its tables made again."""
+    pattern = r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)"
+    return re.sub(pattern, lambda m: f"{m[1]}{TABLES[m[2]]()}\n{m[3]}", page, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(current(page.read_text("utf-8")), "utf-8")
