@@ -72,7 +72,8 @@ def test_only_a_collapse_brings_back_an_earlier_epoch(
     monkeypatch.setattr(fit, "validate", lambda trainer, split, epoch: (scores[epoch], {}))
     monkeypatch.setattr(Trainer, "epoch", lambda *_: 0.0)
     data = write_npz("data.npz", train=400, test=3)
-    assert ompcli.train(arch=VIT, data=data, adv="nfgsm", epochs=4).kept_epoch == kept
+    result = ompcli.train(arch=VIT, data=data, image_size=32, adv="nfgsm", epochs=4)
+    assert result.kept_epoch == kept
 
 
 def test_a_resumed_fine_tuning_is_the_unbroken_one(untrained, unchecked, tiny):
@@ -106,14 +107,22 @@ def test_a_vits_pretrained_weights_are_resized(cli):
     assert torch.equal(small.head.weight, own.head.weight)
     assert small.pos_embed.shape[1] == 1 + 7 * 7
     write_photos("photos", count=1)
+    shutil.rmtree("photos/train")
     shutil.rmtree("photos/test/blue")
     Path("photos/test/red").rename("photos/test/n01443537")
-    line = f"attack timm:{name} --data photos/test --image-size 112 --fgsm 1/255 --json"
+    line = f"attack timm:{name} --data photos --image-size 112 --fgsm 1/255 --json"
     assert cli(line).json["results"][0]["n"] == 1
 
 
+def test_a_network_without_weights():
+    with pytest.raises(ompcli.InputError, match="timm has no weights for resnet200:"):
+        find_foreign("timm:resnet200", (64, 64)).build(pretrained=True)
+
+
 def test_init_at_a_size_that_the_weights_do_not_fit(untrained, unchecked, tiny):
-    run = ompcli.train(arch=VIT, data=tiny, image_size=32, epochs=1).run
+    run = ompcli.train(
+        arch="timm:vit_tiny_patch16_224", data=tiny, image_size=32, epochs=1, limit=3
+    ).run
     with pytest.raises(ompcli.InputError, match="pos_embed is for images of another size"):
         ompcli.train(init=run, image_size=48)
 

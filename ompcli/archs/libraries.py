@@ -36,6 +36,8 @@ class Foreign:
         size = self.preprocessing.shape[1:]
         try:
             return (_from_timm if library == "timm" else _from_torchvision)(name, size, pretrained)
+        except OmpError:
+            raise
         except Exception as error:  # Each library, and its downloader, has errors of its own.
             side, reason = self.pretrained_side, first_line(error)
             if isinstance(error, _SHAPE_ERRORS) and size != (side, side):
@@ -98,6 +100,8 @@ def find_foreign(reference: str, size: tuple[int, int] | None = None) -> Foreign
 
 
 def _from_timm(name: str, size: tuple[int, int], pretrained: bool) -> nn.Module:
+    if pretrained and not _timm().get_pretrained_cfg(name).has_weights:
+        raise InputError(f"timm has no weights for {name}: choose from its list_pretrained()")
     resized = {"img_size": size[0] if size[0] == size[1] else size}
     arguments = resized if _must_be_resized(name, size) else {}
     return _timm().create_model(name, pretrained=pretrained, **arguments)
