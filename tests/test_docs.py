@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 
 import torch
+from PIL import Image
+from torchvision.transforms.functional import to_pil_image, to_tensor
 
-from helpers import NETWORK, write_photos
+import ompcli
+from helpers import NETWORK
 from plugins import install
 
 ROOT = Path(__file__).parents[1]
@@ -36,15 +39,28 @@ def test_the_python_examples_run(capsys):
 
 
 @NETWORK
-def test_from_photos_to_a_label(cli):
-    write_photos("photos", count=16)
+def test_from_photos_to_a_robust_model_and_a_label(cli, cifar):
+    for name in ("cat", "ship", "truck"):
+        photos = cifar[(cifar.labels == cifar.classes.index(name)).nonzero()[:126, 0]].images()
+        for number, photo in enumerate(photos):
+            folder = Path("photos", "train" if number < 96 else "test", name)
+            folder.mkdir(parents=True, exist_ok=True)
+            to_pil_image(photo).save(folder / f"{number}.png")
     (commands,), (code,) = (blocks("docs/your-classifier.md", kind) for kind in ("sh", "python"))
     assert commands in (ROOT / "README.md").read_text("utf-8")
-    run_commands(cli, commands, {"train": "--image-size 32 --batch-size 8", "attack": "--limit 4"})
-    for name in ("red", "blue"):
-        Path("new.jpg").write_bytes(Path(f"photos/test/{name}/3.jpg").read_bytes())
+    training, attacking, exporting = commands.splitlines()
+    more = {"train": "--image-size 32", "attack": "--json", "export": "--limit 6"}
+    run_commands(cli, training, more)
+    (row,) = run_commands(cli, attacking, more).json["results"]
+    assert (row["attack"], row["n"]) == ("audit", 90)
+    assert row["robust_accuracy"] > 0.55  # A constant answer gets a third.
+    run_commands(cli, exporting, more)
+    module = ompcli.load("runs/mine")
+    for name in ("cat", "ship"):
+        Image.open(f"photos/test/{name}/100.png").save("new.jpg")
+        label = ("cat", "ship", "truck")[module(to_tensor(Image.open("new.jpg"))[None]).argmax()]
         checked = code + "import sys; assert not {'torch', 'ompcli'} & sys.modules.keys()"
-        assert subprocess.check_output([sys.executable, "-c", checked], text=True) == f"{name}\n"
+        assert subprocess.check_output([sys.executable, "-c", checked], text=True) == f"{label}\n"
 
 
 def test_a_defence_from_another_package(cli, monkeypatch):
