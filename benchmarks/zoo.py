@@ -10,7 +10,7 @@ import statistics
 from pathlib import Path
 
 import ompcli
-from ompcli.core.entries import Figure, ZooEntry
+from ompcli.core.entries import Measurement, ZooEntry
 from ompcli.core.options import command_line
 from ompcli.defences import defence_of
 from ompcli.store.card import model_card
@@ -21,10 +21,10 @@ ZOO = Path(__file__).parents[1] / "zoo"
 CHECKED, EVERY_PATH = 32, 1000
 
 
-def figures(name: str, **options: object) -> list[Figure]:
+def figures(name: str, **options: object) -> list[Measurement]:
     """Return the figure of one command, or with several paths, their mean and least."""
     rows = ompcli.attack(name, **options).results
-    figure = Figure.of(rows[0]).model_copy(
+    figure = Measurement.of(rows[0]).model_copy(
         update={"command": command_line("attack", [name], options)}
     )
     if figure.eps == 0:
@@ -36,7 +36,7 @@ def figures(name: str, **options: object) -> list[Figure]:
     return [figure.model_copy(update={"path": k, "accuracy": v}) for k, v in spread.items()]
 
 
-def of_path_0(name: str, images: int | None) -> list[Figure]:
+def of_path_0(name: str, images: int | None) -> list[Measurement]:
     attacks = [{"fgsm": "0"}, {"pgd": "8/255", "protocol": "paper"}, {"audit": "8/255"}]
     return [f for attack in attacks for f in figures(name, path=0, limit=images, **attack)]
 

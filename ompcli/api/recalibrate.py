@@ -5,7 +5,7 @@ from typing import Unpack
 
 from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.draws import own_stream
-from ompcli.core.entries import Figure
+from ompcli.core.entries import Measurement
 from ompcli.core.errors import InputError
 from ompcli.core.files import check_new_folder
 from ompcli.core.options import CommonOptions, complete
@@ -77,6 +77,6 @@ def recalibrate(
         clean_accuracies(select(each.eval(), "all", device).whole.model, test, seed, progress)
         for each in (old.net, net)
     )
-    clean = Figure(attack="clean", accuracy=sum(after) / len(after), n=len(test), path="mean")
+    clean = Measurement(attack="clean", accuracy=sum(after) / len(after), n=len(test), path="mean")
     save_folder(folder, config, net, model_card(config, [clean]))
     return Recalibration(model=old.name, folder=folder, n=len(test), before=before, after=after)

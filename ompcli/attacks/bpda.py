@@ -15,8 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ompcli.attacks import derivatives
 from ompcli.attacks.derivatives import Derivative, quantised
@@ -24,6 +22,7 @@ from ompcli.models.attacked import AttackedModel
 from ompcli.models.logits import LARGEST, spread
 
 _WITH_WEIGHTS = ("conv2d", "linear", "matmul", "addmm", "mm")
+_IN_PLACE = re.compile(r"[a-z]\w*_")
 _SOFTNESS = (10.0, 4.0, 20.0)
 _NOISY_COPIES = 4
 _AGREEMENT = 0.7
@@ -107,7 +106,7 @@ class _Approximated(nn.Module):
         inner = [z for place, z in enumerate(twins.class_sized) if place in self._logits]
         if inner:
             return _with_answers(torch.stack(inner).float().mean(0), output.argmax(1))
-        twin = twins.of.get(output)
+        twin = twins.of(output)
         return output if twin is None else _pinned(twin, output)
 
     def _run(self, images: Tensor) -> tuple[Tensor, "_Twins"]:
@@ -123,29 +122,34 @@ class _Twins(TorchFunctionMode):
     def __init__(self, real: Tensor, images: Tensor, how: Approximation, classes: int) -> None:
         super().__init__()
         self._images, self._how, self._classes = images, how, classes
-        self.of = WeakIdKeyDictionary()
+        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        """By the real tensor's id. That tensor is held too, so that its id is not used again."""
         self.class_sized: list[Tensor] = []
         """The twins [batch, classes] that are not just functions of others of that shape."""
         self._latest: dict[torch.Size, Tensor] = {}
         self._keep(real, images.clone())
 
+    def of(self, real: Tensor) -> Tensor | None:
+        return self._twins.get(id(real), (None, None))[1]
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = _name(func), kwargs or {}
-        if name.startswith(_WITH_WEIGHTS) and isinstance(args[0], Tensor):
+        if name.startswith(_WITH_WEIGHTS) and args and isinstance(args[0], Tensor):
             self._reconnect(args[0])
-        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x in self.of]
-        in_place = name == "setitem" or re.fullmatch(r"[a-z]\w*_", getattr(func, "__name__", ""))
-        if inputs and in_place and args[0] not in self.of:
-            self.of[args[0]] = args[0].to(torch.float32, copy=True)
+        inputs = [x for x in _tensors([args, [*kwargs.values()]]) if id(x) in self._twins]
+        if not inputs or name.endswith("_like"):
+            return func(*args, **kwargs)
+        in_place = name == "setitem" or _IN_PLACE.fullmatch(getattr(func, "__name__", ""))
+        if in_place and id(args[0]) not in self._twins:
+            self._keep(args[0], args[0].to(torch.float32, copy=True))
         result = func(*args, **kwargs)
-        outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-        if inputs and (outputs or name == "setitem") and not name.endswith("_like"):
+        if (outputs := _tensors(result)) or name == "setitem":
             with torch.enable_grad():
-                twins = tree_leaves(self._repeat(func, name, args, kwargs, result))
+                twins = _tensors(self._repeat(func, name, args, kwargs, result))
             for real, twin in zip(outputs, twins, strict=False):
-                if isinstance(twin, Tensor) and twin.is_floating_point():
+                if twin.is_floating_point():
                     self._keep(real, twin)
                     self._watch(name, inputs, twin)
         return result
@@ -153,25 +157,25 @@ class _Twins(TorchFunctionMode):
     def _repeat(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
         """Return the operation's result on the twins, or None if it has no differentiable form."""
 
-        def twin(value: Any) -> Any:
+        def twin(value: Any, indices: bool = True) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(twin(each, indices) for each in value)
             if not isinstance(value, Tensor):
                 return value
-            return self.of.get(value, value.dequantize() if value.is_quantized else value)
+            if value.is_quantized:
+                return self._twins.get(id(value), (None, value.dequantize()))[1]
+            is_taken = indices or value.is_floating_point()
+            return self._twins.get(id(value), (None, value))[1] if is_taken else value
 
-        def twin_of_float(value: Any) -> Any:
-            is_index = isinstance(value, Tensor) and not value.is_floating_point()
-            return value if is_index and not value.is_quantized else twin(value)
-
-        every, keywords = tree_map(twin, (args, kwargs))
         with suppress(RuntimeError, TypeError, IndexError):
+            every, keywords = twin(args), {key: twin(value) for key, value in kwargs.items()}
             if getattr(func, "_qualified_op_name", "").startswith("quantized::"):
                 return _pinned(quantised(name, *every, *keywords.values()), result)
             if name in self._how.derivatives:
                 return _pinned(self._how.derivatives[name](*every, **keywords), result)
             return func(*every, **keywords)
         with suppress(RuntimeError, TypeError, IndexError):  # An index or a mask must stay one.
-            floats, keywords = tree_map(twin_of_float, (args, kwargs))
-            return func(*floats, **keywords)
+            return func(*twin(args, False), **{k: twin(v, False) for k, v in kwargs.items()})
         return None
 
     def _reconnect(self, features: Tensor) -> None:
@@ -179,12 +183,12 @@ class _Twins(TorchFunctionMode):
         images = self._images
         with torch.enable_grad():
             if self._how.skip_input and features.shape in (images.shape, images.flatten(1).shape):
-                self.of[features] = _pinned(images.reshape(features.shape), features)
-            elif features not in self.of and features.shape in self._latest:
-                self.of[features] = _pinned(self._latest[features.shape], features)
+                self._keep(features, _pinned(images.reshape(features.shape), features))
+            elif id(features) not in self._twins and features.shape in self._latest:
+                self._keep(features, _pinned(self._latest[features.shape], features))
 
     def _keep(self, real: Tensor, twin: Tensor) -> None:
-        self.of[real] = self._latest[twin.shape] = twin
+        self._twins[id(real)], self._latest[twin.shape] = (real, twin), twin
 
     def _watch(self, name: str, inputs: list[Tensor], twin: Tensor) -> None:
         shape = (len(self._images), self._classes)
@@ -192,6 +196,12 @@ class _Twins(TorchFunctionMode):
         if twin.shape == shape and is_new:
             with torch.enable_grad():
                 self.class_sized.append(twin.clone())
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors(each)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _name(func: Any) -> str:
@@ -204,7 +214,7 @@ def _pinned(twin: Tensor, real: Tensor) -> Tensor:
     """Return the real values, with the twin's gradient."""
     values = real.dequantize() if real.is_quantized else real
     values = values if values.is_floating_point() else values.float()
-    return values + (twin - twin.detach()).nan_to_num().to(values.dtype)
+    return values + (twin - twin.detach()).to(values.dtype).nan_to_num()
 
 
 def _with_answers(logits: Tensor, answers: Tensor) -> Tensor:

@@ -54,11 +54,7 @@ def as_black_box(spec: AttackSpec) -> AttackSpec:
 
 
 def find_attack(name: str) -> type[Attack]:
-    if name == BlackBox.title:
-        return BlackBox
-    if name not in registry.attacks():
-        raise unknown("attack", name, registry.attacks())
-    return registry.load_attack(name)
+    return BlackBox if name == BlackBox.title else registry.load_attack(name)
 
 
 def _check_tuning(options: AttackOptions, chosen: list[str]) -> None:

@@ -11,7 +11,7 @@ from ompcli.core.results import Row
 Visibility = Literal["public", "private"]
 
 
-class Figure(BaseModel):
+class Measurement(BaseModel):
     """One accuracy of a model, on test images."""
 
     attack: str
@@ -26,9 +26,9 @@ class Figure(BaseModel):
     command: str | None = None
 
     @staticmethod
-    def of(row: Row) -> "Figure":
+    def of(row: Row) -> "Measurement":
         same = row.model_dump(include={"attack", "protocol", "norm", "eps", "path", "n"})
-        return Figure(accuracy=row.robust_accuracy, **same)
+        return Measurement(accuracy=row.robust_accuracy, **same)
 
     def title(self) -> str:
         names = {"fgsm": "FGSM", "pgd": "PGD", "apgd": "APGD", "autoattack": "AutoAttack"}
@@ -78,10 +78,10 @@ class ZooEntry(BaseModel):
     recipe: str = ""
     bytes: int | None = None
     source: Source | None = None
-    reported: list[Figure] = []
+    reported: list[Measurement] = []
     """What a paper reported."""
-    measured: list[Figure] = []
-    checks: list[Figure] = []
+    measured: list[Measurement] = []
+    checks: list[Measurement] = []
     """Figures on so few images that a test can compute them again."""
 
 

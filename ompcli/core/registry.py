@@ -1,8 +1,11 @@
 """The attacks, by the name of their flag. Listing them imports none, so that --help is instant."""
 
 import functools
-from importlib.metadata import EntryPoint, entry_points
-from typing import NamedTuple
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from ompcli.core.entry_points import load_entry_point
 
 
 class Registered(NamedTuple):
@@ -33,5 +36,8 @@ def attacks() -> dict[str, Registered]:
     return _OURS | theirs
 
 
-def load_attack(name: str) -> type:
-    return EntryPoint(name, attacks()[name].place, GROUP).load()
+@functools.cache
+def load_attack(name: str) -> Any:
+    if name in _OURS:
+        return resolve_name(_OURS[name].place)
+    return load_entry_point(GROUP, "attack", name, _OURS)

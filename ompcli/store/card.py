@@ -7,25 +7,27 @@ from typing import Any
 
 import yaml
 
-from ompcli.core.entries import Figure
+from ompcli.core.entries import Measurement
 from ompcli.core.errors import first_line
 from ompcli.core.results import TrainResult
 from ompcli.core.specs import ModelConfig
 from ompcli.defences import defence_of
 
 
-def run_figures(result: TrainResult) -> list[Figure]:
+def run_figures(result: TrainResult) -> list[Measurement]:
     """Return what a run measured of itself."""
-    clean = Figure(
+    clean = Measurement(
         attack="clean",
         accuracy=statistics.fmean(result.clean_accuracy),
         n=result.n,
         path="mean" if len(result.clean_accuracy) > 1 else None,
     )
-    return [clean, Figure.of(result.pgd)]
+    return [clean, Measurement.of(result.pgd)]
 
 
-def model_card(config: ModelConfig, figures: Sequence[Figure], licence: str | None = None) -> str:
+def model_card(
+    config: ModelConfig, figures: Sequence[Measurement], licence: str | None = None
+) -> str:
     shape = " x ".join(map(str, config.preprocessing.shape))
     lines = [
         f"# {config.arch}, {defence_of(config).label}",
@@ -43,7 +45,7 @@ def model_card(config: ModelConfig, figures: Sequence[Figure], licence: str | No
 
 
 def with_metadata(
-    card: str, config: ModelConfig, figures: Sequence[Figure], licence: str | None = None
+    card: str, config: ModelConfig, figures: Sequence[Measurement], licence: str | None = None
 ) -> str:
     """Return the card with the metadata that the Hub reads. What it already states stays."""
     metadata: dict[str, Any] = {

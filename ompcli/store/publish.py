@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from ompcli.core.entries import Figure, Pushed, Visibility
+from ompcli.core.entries import Measurement, Pushed, Visibility
 from ompcli.core.errors import InputError
 from ompcli.core.files import cache_folder, write_text
 from ompcli.core.progress import Note, Progress, silent
@@ -152,7 +152,7 @@ def _unlicensed(name: str) -> InputError:
 def _card(model: TorchModel) -> str:
     """Return the folder's card as the user left it, with the Hub's metadata if it lacks any."""
     assert model.folder is not None
-    figures: list[Figure] = []
+    figures: list[Measurement] = []
     if model.name in zoo_folders():
         figures = zoo_show(model.name).measured
     elif (model.folder / RESULT).is_file():
