@@ -7,7 +7,7 @@ from typing import Unpack
 import torch
 from torch import Tensor, nn
 
-from ompcli.api.session import chance_notes
+from ompcli.api.notes import chance_notes
 from ompcli.attacks.planning import default_pgd
 from ompcli.core.devices import batch_size_for, exact_float32, pick_device, with_gradients
 from ompcli.core.errors import DataUnavailableError, InputError, OmpError

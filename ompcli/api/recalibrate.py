@@ -11,7 +11,7 @@ from ompcli.core.files import check_new_folder
 from ompcli.core.options import CommonOptions, complete
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import Recalibration
-from ompcli.data.holdout import record_files
+from ompcli.data.holdout import record_files, split_digests
 from ompcli.defences.base import Plain
 from ompcli.evaluation.clean import clean_accuracies
 from ompcli.models.selection import select
@@ -54,7 +54,7 @@ def recalibrate(
     check_new_folder(folder, "--out")
     data, limit, pixel_max = options["data"], options["limit"] or 2000, options["pixel_max"]
     train = old.load_data(data, "train", _IMAGES, seed, pixel_max)
-    seen = record_files(train.taken_files(), old.training_files())
+    seen = record_files(split_digests(train), old.training_files())
     test = old.load_data(data, "test", limit, seed, pixel_max, trained_on=[seen])
     progress(Note(f"Model: {old.describe()}"))
 

@@ -42,8 +42,12 @@ Off = Field(default=False)
 _DATA, _TUNING = "Data and device", "Tuning the attack"
 _OMP, _WCA, _RECIPE = "The OMP block", "WCA", "Changing the recipe"
 _SETS = (
-    "cifar10, cifar100, fashion-mnist, mnist, svhn, sample, a folder of class folders or an .npz"
+    "cifar10, cifar100, fashion-mnist, mnist, svhn, sample, a folder, an image, or a .csv, .tsv, "
+    ".parquet, .npy or .npz file"
 )
+Labels = Annotated[
+    str | Path | None, Unset, Help("The labels of an .npy file or a flat folder.", "FILE", _DATA)
+]
 
 
 class CommonOptions(TypedDict, total=False):
@@ -159,6 +163,7 @@ class TrainOptions(CommonOptions, total=False):
         Help("bfloat16 or float32. Default: the recipe's.", "NAME", _RECIPE),
     ]
     image_size: Annotated[Side | None, Unset, Help("Resize the images to this side.", "N", _DATA)]
+    labels: Labels
 
 
 class AttackOptions(CommonOptions, total=False):
@@ -171,6 +176,11 @@ class AttackOptions(CommonOptions, total=False):
     audit: Radii | None
     autoattack: Radii | None
 
+    clean: Annotated[bool, Off, Help("Accuracy alone, with no attack.")]
+    labels: Labels
+    classes: Annotated[
+        str | Path | None, Unset, Help("The model's class names, one a line.", "FILE", _DATA)
+    ]
     norm: Annotated[
         str, Field(default="linf"), Help("linf, l2 or l1, for radii that name none.", "NAME")
     ]

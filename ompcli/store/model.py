@@ -20,7 +20,7 @@ from ompcli.data.classes import class_numbers, class_order
 from ompcli.data.split import Split
 from ompcli.defences import defence_of
 from ompcli.store.runs import RECORD, RESULT
-from ompcli.store.training_files import find_training_files
+from ompcli.store.training_files import find_training_files, run_labels
 from ompcli.store.zoo import CARD, CONFIG, WEIGHTS
 
 AUTHORS = "the OMP authors"
@@ -77,10 +77,16 @@ class Model:
     def inputs(self, data: str | Path | None) -> list[Path]:
         """Return what no output may replace: its files, its own data and `data`."""
         sets = [each for each in (data, self.default_data) if each]
-        return self.files() + [path for each in sets for path in data_paths(each)]
+        labels = self.own_labels()
+        paths = [path for each in sets for path in data_paths(each)]
+        return self.files() + paths + ([Path(labels)] if labels else [])
 
     def training_files(self) -> TrainingFiles:
         return self.config.training_files
+
+    def own_labels(self) -> str | None:
+        """Return the file that holds the labels of `own_data`, if they lie apart."""
+        return None
 
     def load_data(
         self,
@@ -92,10 +98,12 @@ class Model:
         *,
         classes: tuple[str, ...] | None = None,
         trained_on: Iterable[TrainingFiles] | None = None,
+        labels: str | Path | None = None,
+        unlabelled: bool = False,
     ) -> Split:
         """Return images that fit this model: its own, unless `data` names others.
 
-        `classes` are other names for its own, and `trained_on` is as for `load_split`.
+        `classes` are other names for its own, and the other keywords are as for `load_split`.
         """
         source = data or self.default_data
         if source is None:
@@ -105,7 +113,10 @@ class Model:
         config = self.config.model_copy(update={"classes": classes or self.config.classes})
         # The records are found only if the data needs them, and then once for both loads.
         first, second = itertools.tee(trained_on or (each.training_files() for each in [self]))
+        if labels is None and Path(source).expanduser().resolve() == self.own_data:
+            labels = self.own_labels()
         load = partial(load_split, source, part, limit=limit, seed=seed, model=config)
+        load = partial(load, labels=labels, unlabelled=unlabelled)
         split = load(inputs=inputs, trained_on=first)
         if inputs.rounds_to_8_bits and self._is_too_dark(split):
             inputs = inputs.model_copy(update={"rounds_to_8_bits": False})
@@ -148,6 +159,9 @@ class TorchModel(Model):
         if self.folder is None:
             return self.config.training_files
         return find_training_files(self.config, self.folder)
+
+    def own_labels(self) -> str | None:
+        return run_labels(self.folder) if self.folder else None
 
     def weights_hash(self) -> str:
         """Return the SHA-256 of the tensors' bytes, in the order of their names."""
