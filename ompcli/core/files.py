@@ -46,6 +46,18 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
+def read_text(path: Path) -> str:
+    """Return a user's text file, in any of the encodings that spreadsheets and Windows save."""
+    from charset_normalizer import from_bytes  # Few commands need it.
+
+    if not path.is_file():
+        raise InputError(f"there is no file at '{path}'")
+    text = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    if text is None:
+        raise InputError(f"{path} is not text in a usual encoding: save it as UTF-8")
+    return str(text)
+
+
 def remove_leftovers(folder: Path) -> None:
     """Remove what a killed command was writing, from a folder that no other is using."""
     for scratch in folder.glob(".*.partial*"):

@@ -1,5 +1,6 @@
 """What an output may replace: never an input, and another program's file only when asked."""
 
+import codecs
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -11,18 +12,26 @@ Recogniser = Callable[[Path], bool]
 """Whether a file is ompcli's own output, of the kind that is about to be written."""
 
 _END = 2**16
+PER_IMAGE_COLUMNS = ("index", "file", "label", "clean_prediction", "adversarial_prediction")
+"""The first columns that --per-image writes."""
 
 
 class Guard:
     """Checks the places of a command's outputs against its inputs, which are files and folders."""
 
     def __init__(self, inputs: Iterable[Path], overwrite: bool) -> None:
-        self._inputs = [path for path in dict.fromkeys(inputs) if path.exists()]
-        self._overwrite = overwrite
+        self._given, self._overwrite = inputs, overwrite
+
+    @cached_property
+    def _inputs(self) -> list[Path]:
+        """Listed only when an output needs it, as a table may name many files."""
+        return [path for path in dict.fromkeys(self._given) if path.exists()]
 
     def check_file(self, file: Path, flag: str, is_own: Recogniser) -> None:
-        # In a class folder, a picture would be read as one of the images.
-        if file.suffix.lower() == ".png" and self._is_in_data(file.parent, root_too=False):
+        # In a class folder, or a flat one, a picture would be read as one of the images.
+        if file.suffix.lower() == ".png" and self._is_in_data(
+            file.parent, root_too=not any(file.parent.glob("[!.]*/"))
+        ):
             raise InputError(f"{flag} would write {file} into the data: choose another place")
         if not file.exists():
             return
@@ -88,6 +97,11 @@ def visible_files(folder: Path) -> list[Path]:
             yield from walk(path) if path.is_dir() and not path.is_symlink() else [path]
 
     return list(walk(folder))
+
+
+def is_per_image_table(file: Path) -> bool:
+    start = file_ends(file).removeprefix(codecs.BOM_UTF8)
+    return start.startswith(",".join(PER_IMAGE_COLUMNS).encode())
 
 
 def file_ends(file: Path) -> bytes:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from ompcli.core.errors import InputError
+from ompcli.core.files import read_text
 
 _UNSAFE = re.compile(
     r'^\.|[. ]$|^$|[/\\:*?"<>|\x00-\x1f\x7f-\x9f]'
@@ -85,39 +86,86 @@ def folder_names(classes: tuple[str, ...]) -> list[str]:
         ]
 
 
-def labels_by_name(names: list[str], classes: tuple[str, ...], data: str) -> torch.Tensor:
-    """Return the classes of these folder names: by exact name, a looser one, or number."""
+def labels_by_name(
+    names: list[str], classes: tuple[str, ...], data: str, kind: str = "folder"
+) -> torch.Tensor:
+    """Return the classes of these names: by exact name, a looser one, or number."""
+    found = _matches(list(dict.fromkeys(names)), classes)
+    for name, labels in found.items():
+        if not labels:
+            mend = "rename it, or give the model's class names with --classes FILE"
+            if is_unnamed(classes):
+                mend = (
+                    "number them from 0, or name the model's classes in order with --classes "
+                    "FILE or a `classes` attribute"
+                )
+            raise InputError(
+                f"{data} has a {kind} '{name}' that is none of the model's "
+                f"{some_classes(classes)}: {mend}"
+            )
+        if len(labels) > 1:
+            raise InputError(
+                f"{data} has a {kind} '{name}' that fits {len(labels)} of the model's classes: "
+                "give it one's exact name, or for ImageNet its id, such as n01440764"
+            )
+    places = {name: min(labels) for name, labels in found.items()}
+    return torch.tensor([places[name] for name in names])
+
+
+def is_unnamed(classes: tuple[str, ...]) -> bool:
+    return classes == numbered_classes(len(classes))
+
+
+def assumed_order(
+    classes: tuple[str, ...], names: Iterable[str], stated: tuple[str, ...]
+) -> tuple[str, ...] | None:
+    """Return the data's classes in the order of a model's, where their names do not settle it.
+
+    That is the order that the data `stated`, or for a model without names, ImageFolder's.
+    """
+    own = stated or tuple(sorted(set(names)))
+    found = _matches(own, classes)
+    if len(own) != len(classes) or all(len(labels) == 1 for labels in found.values()):
+        return None
+    if stated:
+        fitting = [place in found[name] for place, name in enumerate(own) if found[name]]
+        return own if is_unnamed(classes) or (fitting and all(fitting)) else None
+    # Of folders 1 to 12, a model may hold 10 in the second place or in the tenth.
+    numbers = class_numbers(own) or []
+    return own if is_unnamed(classes) and numbers == sorted(numbers) else None
+
+
+def _matches(names: Sequence[str], classes: tuple[str, ...]) -> dict[str, set[int]]:
     exact, loose = defaultdict(set), defaultdict(set)
     for label, (name, folder) in enumerate(zip(classes, folder_names(classes), strict=True)):
         exact[name].add(label)
         exact[folder].add(label)
         loose[_loosely(name)].add(label)
-    # A network with 1,000 unnamed outputs is ImageNet's if its folders are.
-    if len(classes) == 1000 and classes in (imagenet_classes(), numbered_classes(1000)):
+    if _is_imagenet(classes):
         for label, aliases in enumerate(_imagenet()):
-            for alias in aliases:
+            for alias in (*aliases, ", ".join(aliases[1:])):
                 loose[_loosely(alias)].add(label)
-    folders = list(dict.fromkeys(names))
-    if class_numbers(folders) and not any(name.isdecimal() for name in classes):
+    if class_numbers(names) and not any(name.isdecimal() for name in classes):
         for label in range(len(classes)):
             loose[str(label)].add(label)
-    found = {}
-    for name in folders:
-        labels = exact.get(name) or loose.get(_loosely(name))
-        if not labels:
-            unnamed = classes == numbered_classes(len(classes)) and not name.isdecimal()
-            mend = "number the folders, or give your module a `classes` attribute"
-            raise InputError(
-                f"{data} has a folder '{name}' that is none of the model's "
-                f"{some_classes(classes)}: {mend if unnamed else 'rename or remove it'}"
-            )
-        if len(labels) > 1:
-            raise InputError(
-                f"{data} has a folder '{name}' that fits {len(labels)} of the model's classes: "
-                "give it one's exact name, or for ImageNet its id, such as n01440764"
-            )
-        (found[name],) = labels
-    return torch.tensor([found[name] for name in names])
+    return {name: exact.get(name) or loose[_loosely(name)] for name in names}
+
+
+def _is_imagenet(classes: tuple[str, ...]) -> bool:
+    """Whether these are ImageNet's, in any library's spelling. 1,000 unnamed outputs may be."""
+    if len(classes) != 1000:
+        return False
+    alike = sum(
+        any(_loosely(alias) in _loosely(name) for alias in aliases)
+        for name, aliases in zip(classes, _imagenet(), strict=True)
+    )
+    return is_unnamed(classes) or alike > 700
+
+
+def read_classes(file: Path) -> tuple[str, ...]:
+    """Return the names in a file that has one a line."""
+    lines = (unicodedata.normalize("NFC", line.strip()) for line in read_text(file).splitlines())
+    return tuple(filter(None, lines))
 
 
 def label_places(labels: Sequence[int], classes: tuple[str, ...]) -> dict[int, int] | None:
@@ -136,7 +184,8 @@ def label_places(labels: Sequence[int], classes: tuple[str, ...]) -> dict[int, i
 
 
 def some_classes(classes: tuple[str, ...]) -> str:
-    return f"{len(classes)} classes ({', '.join(classes[:3])}{', ...' * (len(classes) > 3)})"
+    more = ", ..." if len(classes) > 3 else ""
+    return f"{len(classes)} classes ({', '.join(classes[:3])}{more})"
 
 
 def _safe(name: str) -> str:
@@ -147,4 +196,4 @@ def _safe(name: str) -> str:
 def _loosely(name: str) -> str:
     if numbers := class_numbers([name]):
         return str(numbers[0])
-    return name.casefold().replace("_", " ").strip()
+    return unicodedata.normalize("NFC", name).casefold().replace("_", " ").strip()

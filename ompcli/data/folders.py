@@ -1,26 +1,23 @@
 """Which files of a folder are the images of a split, and of which class."""
 
+import functools
 import mimetypes
 import os
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
 
 from ompcli.core.errors import InputError
+from ompcli.data.listing import Listing, is_plain_split, mentioned_split, split_kind
 from ompcli.data.photos import can_open
 
-_SPLITS = {
-    "train": "train|training",
-    "test": "test|testing",
-    "val": "val|valid|validation|validate|eval|evaluation|dev|holdout",
-}
-"""Each kind of split and its spellings. Evaluation takes val only where there is no test."""
-_AFFIX = r"(?:[\W_\d]|seg|sets?|data|images?|imgs?|split)*"
+_NO_CLASS = re.compile("(jpeg)?images?|imgs?|photos|pictures|data", re.I)
+"""Folders that only gather images."""
 _ALSO_CLASSES = ("train", "valid")
 _FORMAT_2_TESTS = ("test", "val", "valid", "validation")
 
@@ -34,18 +31,13 @@ _OTHER_PHOTOS = {
 _NOT_PHOTOS = {".pdf", ".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps"}
 _SIDECARS = {
     ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".html", ".ini", ".db",
-    ".xmp", ".aae", ".log", ".py", ".ipynb",
+    ".xmp", ".aae", ".npy", ".npz", ".parquet", ".log", ".py", ".ipynb",
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Listing:
-    files: list[Path]
-    names: list[str]
-    """Each file's class folder."""
-    is_split: bool
-    """Whether the files are the part that was asked for. If not, both parts come from them."""
-    left_out: dict[str, int]
+@functools.cache
+def photo_suffixes() -> frozenset[str]:
+    return frozenset(Image.registered_extensions()) - _NOT_PHOTOS
 
 
 def list_images(
@@ -63,23 +55,52 @@ def list_images(
         raise InputError(
             f"{root} has no {part} images: put a folder per class under train/ and test/"
         )
-    return listing
+    others = subfolders(train) if train and test else []
+    return replace(listing, other_names=[_class_of(folder) for folder in others])
 
 
-def split_kind(name: str) -> str | None:
-    """Return train, test or val for a name such as Training, test_set or seg_train."""
-    for kind, words in _SPLITS.items():
-        if re.fullmatch(f"{_AFFIX}(?:{words}){_AFFIX}", name.lower()):
-            return kind
-    return None
+def flat_folder(folder: Path, classes: Collection[str] = ()) -> Path | None:
+    """Return the folder, or its images/, if that holds images and there are no class folders."""
+    inner = [each for each in subfolders(folder) if _has_photos(each)]
+    if len(inner) == 1 and _NO_CLASS.fullmatch(inner[0].name) and inner[0].name not in classes:
+        return flat_folder(inner[0], classes)
+    return folder if not inner and _has_photos(folder) else None
+
+
+def list_flat(folder: Path) -> Listing:
+    """Return the images of a folder that has no class folders."""
+    left_out = Counter[str]()
+    return Listing(_photos(folder, left_out, False), None, left_out=dict(left_out))
+
+
+def subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        found = [Path(entry) for entry in entries if entry.is_dir() and _is_shown(entry)]
+    return sorted(found, key=lambda path: os.path.normcase(path.name))
+
+
+def _has_photos(folder: Path) -> bool:
+    with os.scandir(folder) as entries:
+        return any(
+            _has_photos(Path(entry)) if entry.is_dir() else _looks_like_photo(Path(entry))
+            for entry in filter(_is_shown, entries)
+        )
+
+
+def _looks_like_photo(file: Path) -> bool:
+    suffix = file.suffix.lower()
+    if suffix in photo_suffixes() or suffix in _OTHER_PHOTOS:
+        return True
+    return not _is_sidecar(file.name) and file.is_file() and can_open(file)
 
 
 def _splits(root: Path, classes: Collection[str]) -> dict[str, Path]:
     """Return the folder of class folders of each kind of split. Class folders alone have none."""
-    folders = _folders(root)
+    folders = subfolders(root)
     found: dict[str, list[Path]] = {}
     for folder in folders:
-        if (kind := split_kind(folder.name) or _mentioned(folder.name)) and _is_nested(folder):
+        kind = split_kind(folder.name) or mentioned_split(folder.name)
+        if kind and _is_nested(folder) and not flat_folder(folder, classes):
             found.setdefault(kind, []).append(folder)
     named = [folder for folder in folders if split_kind(folder.name)]
     if len(found) == 1 and len(folders) > 1:
@@ -93,6 +114,7 @@ def _splits(root: Path, classes: Collection[str]) -> dict[str, Path]:
         return {kind: _unwrapped(_one(root, kind, each)) for kind, each in found.items()}
     if len(folders) == 1 and _is_nested(folders[0]):
         return _splits(folders[0], classes)  # An archive that was unpacked into a folder.
+    _check_one_set(root)
     for folder in named:
         is_class = folder.name in classes or folder.name.lower() in _ALSO_CLASSES
         if (not is_class or len(named) == len(folders) > 1) and next(_files(folder), None):
@@ -103,14 +125,8 @@ def _splits(root: Path, classes: Collection[str]) -> dict[str, Path]:
     return {}
 
 
-def _mentioned(name: str) -> str | None:
-    """Return the kind of split that is a word of a name such as cifar10_train or FruitsTest."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    return next(filter(None, map(split_kind, words)), None)
-
-
 def _one(root: Path, kind: str, folders: list[Path]) -> Path:
-    plain = [folder for folder in folders if re.fullmatch(_SPLITS[kind], folder.name.lower())]
+    plain = [folder for folder in folders if is_plain_split(folder.name, kind)]
     best = plain or [folder for folder in folders if split_kind(folder.name)] or folders
     if len(best) > 1:
         names = " and ".join(folder.name for folder in best)
@@ -120,42 +136,56 @@ def _one(root: Path, kind: str, folders: list[Path]) -> Path:
 
 def _unwrapped(split: Path) -> Path:
     """Return the inner folder of seg_train/seg_train, as archives unpack."""
-    inner = _folders(split)
-    is_wrapper = len(inner) == 1 and _mentioned(inner[0].name) and _is_nested(inner[0])
+    inner = subfolders(split)
+    is_wrapper = len(inner) == 1 and mentioned_split(inner[0].name) and _is_nested(inner[0])
     return _unwrapped(inner[0]) if is_wrapper else split
 
 
 def _is_nested(folder: Path) -> bool:
     """Whether most of a folder's files lie in folders of their own."""
     loose = sum(not entry.is_dir() and not _is_sidecar(entry.name) for entry in _entries(folder))
-    deeper = (file for inner in _folders(folder) for file in _files(inner))
+    deeper = (file for inner in subfolders(folder) for file in _files(inner))
     return any(count >= loose for count, _ in enumerate(deeper, 1))
 
 
 def _format_2_splits(root: Path) -> dict[str, Path]:
-    folders = {folder.name.lower(): folder for folder in _folders(root)}
+    folders = {folder.name.lower(): folder for folder in subfolders(root)}
     test = next((folders[name] for name in _FORMAT_2_TESTS if name in folders), None)
     splits = {"train": folders["train"]} if "train" in folders else {}
     return splits | {"test": test} if test and (splits or len(folders) == 1) else splits
 
 
 def _listing(root: Path, is_split: bool, format_2: bool) -> Listing:
-    suffixes = set(Image.registered_extensions()) - _NOT_PHOTOS
-    files, names, left_out = [], [], Counter[str]()
+    files, names, left_out = list[Path](), list[str](), Counter[str]()
     for entry in _entries(root):
-        if not entry.is_dir():
-            if Path(entry).suffix.lower() in suffixes | _OTHER_PHOTOS:
-                left_out["are in no class folder"] += 1
-            continue
-        name = unicodedata.normalize("NFC", entry.name)
-        for file in _files(Path(entry)):
-            suffix = file.suffix.lower()
-            if suffix in suffixes or (not format_2 and _is_unlisted_photo(file)):
-                files.append(file)
-                names.append(name)
-            elif not _is_sidecar(file.name):
-                left_out["are in no format that Pillow reads"] += 1
+        if entry.is_dir():
+            own = _photos(Path(entry), left_out, format_2)
+            files += own
+            names += [_class_of(Path(entry))] * len(own)
+        elif Path(entry).suffix.lower() in photo_suffixes() | _OTHER_PHOTOS:
+            left_out["are in no class folder"] += 1
     return Listing(files, names, is_split, dict(left_out))
+
+
+def _class_of(folder: Path) -> str:
+    return unicodedata.normalize("NFC", folder.name)
+
+
+def _photos(folder: Path, left_out: Counter[str], format_2: bool) -> list[Path]:
+    files = []
+    for file in _files(folder):
+        if file.suffix.lower() in photo_suffixes() or (not format_2 and _is_unlisted_photo(file)):
+            files.append(file)
+        elif not _is_sidecar(file.name):
+            left_out["are in no format that Pillow reads"] += 1
+    return files
+
+
+def _check_one_set(root: Path) -> None:
+    """Refuse a folder of several data sets, such as --save-png writes for several rows."""
+    folders = subfolders(root)
+    if folders and all(any(_is_nested(test) for test in f.glob("test/")) for f in folders):
+        raise InputError(f"{root} holds several sets of images: give one, such as {folders[0]}")
 
 
 def _is_unlisted_photo(file: Path) -> bool:
@@ -180,14 +210,13 @@ def _is_sidecar(name: str) -> bool:
     return name.lower().endswith((*_SIDECARS, ":zone.identifier"))
 
 
+def _is_shown(entry: os.DirEntry[str]) -> bool:
+    return not entry.name.startswith((".", "__MACOSX"))
+
+
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        shown = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
-    return sorted(shown, key=lambda entry: os.path.normcase(entry.name))
-
-
-def _folders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in _entries(folder) if entry.is_dir()]
+        return sorted(filter(_is_shown, entries), key=lambda entry: os.path.normcase(entry.name))
 
 
 def _files(folder: Path) -> Iterator[Path]:

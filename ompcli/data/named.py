@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ompcli.core.errors import DataUnavailableError, InputError, OmpError, first_line
 from ompcli.core.files import cache_folder, replacing
-from ompcli.data.arrays import Npz, to_labels, to_pixels
+from ompcli.data.arrays import Arrays, to_labels, to_pixels
 from ompcli.data.classes import numbered_classes
 
 CIFAR10_CLASSES = (
@@ -89,7 +89,8 @@ def _copy(name: str, part: str) -> Path:
 def _read_copy(
     path: Path, part: str, classes: tuple[str, ...] | None
 ) -> tuple[Tensor, Tensor, tuple[str, ...]]:
-    file = Npz(path, part)
+    file = Arrays(path, part)
+    assert file.labels is not None
     with np.load(path) as arrays:
         return (
             torch.cat(list(file.chunks(255))),

@@ -1,5 +1,6 @@
 """Pixels from image files, as a viewer shows them: upright, and over white."""
 
+import io
 import math
 import sys
 import warnings
@@ -12,20 +13,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from ompcli.core.errors import InputError, first_line
 from ompcli.core.specs import Preprocessing
 from ompcli.data.depth import find_white, range_error, scaled
-from ompcli.data.resize import fit_photo
+from ompcli.data.listing import ImageFile
+from ompcli.data.resize import LUMA, fit_photo
 from ompcli.data.spool import CHUNK, Spool, collect
 
 OWN_PNG = {"Software": "ompcli --save-png"}
 """Marks the PNG files that ompcli saves. In those 255 is white, whatever a model remembers."""
 
 _MOST_PIXELS = 120_000_000
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _FAULTS = (OSError, SyntaxError, ValueError)
 
 
@@ -34,7 +35,7 @@ class _Not8BitError(Exception):
 
 
 def read_photos(
-    taken: list[Path], files: Sequence[Path], inputs: Preprocessing, name: str
+    taken: list[ImageFile], files: Sequence[ImageFile], inputs: Preprocessing, name: str
 ) -> tuple[Tensor | Spool, float]:
     """Return some of the files, fitted to a model, and the stored value of white.
 
@@ -51,13 +52,14 @@ def read_photos(
             shallow = find_white(_8_bit_values(files), name, pixel_max)
         if shallow == 255:
             with suppress(_Not8BitError):
-                return collect(_chunks(taken, inputs, partial(_read_8_bits, inputs))), 255
+                chunks = _chunks(taken, inputs, partial(_read_8_bits, inputs))
+                return collect(chunks, len(taken)), 255
         deep = find_white(_deep_values(files), name, pixel_max, cast=False)
-        pixels = collect(_chunks(taken, inputs, partial(_read_floats, inputs, shallow, deep)))
-    return pixels, deep
+        chunks = _chunks(taken, inputs, partial(_read_floats, inputs, shallow, deep))
+        return collect(chunks, len(taken)), deep
 
 
-def image_size(file: Path) -> tuple[int, int]:
+def image_size(file: ImageFile) -> tuple[int, int]:
     with _quietly(), _opened(file) as stored:
         return ImageOps.exif_transpose(stored).size
 
@@ -77,14 +79,14 @@ def is_own_png(image: Image.Image) -> bool:
 
 
 def _chunks(
-    files: list[Path], inputs: Preprocessing, read: Callable[[Path], np.ndarray]
+    files: list[ImageFile], inputs: Preprocessing, read: Callable[[ImageFile], np.ndarray]
 ) -> Iterator[Tensor]:
-    def stacked(part: list[Path]) -> Tensor:
+    def stacked(part: list[ImageFile]) -> Tensor:
         arrays = np.stack([np.atleast_3d(read(file)) for file in part])
         return torch.from_numpy(arrays).permute(0, 3, 1, 2).contiguous()
 
     # Decoding frees the interpreter's lock, but for small files the lock is all there is.
-    threads = torch.get_num_threads() if files[0].stat().st_size > 8192 else 1
+    threads = torch.get_num_threads() if _size(files[0]) > 8192 else 1
     step = 1 + min(len(files), CHUNK // math.prod(inputs.shape)) // threads
     parts = [files[start : start + step] for start in range(0, len(files), step)]
     with ThreadPoolExecutor(threads) as workers:
@@ -92,7 +94,13 @@ def _chunks(
             yield from list(workers.map(stacked, parts[start : start + threads]))
 
 
-def _8_bit_values(files: Sequence[Path]) -> Iterator[np.ndarray]:
+def _size(file: ImageFile) -> int:
+    with suppress(OSError):  # Reading it then names the fault.
+        return len(file.read_bytes())
+    return 0
+
+
+def _8_bit_values(files: Sequence[ImageFile]) -> Iterator[np.ndarray]:
     """Yield the files' values, up to the first whose white is known in another way."""
     for file in files:
         with _opened(file) as stored:
@@ -102,7 +110,7 @@ def _8_bit_values(files: Sequence[Path]) -> Iterator[np.ndarray]:
         yield values
 
 
-def _deep_values(files: Sequence[Path]) -> Iterator[np.ndarray]:
+def _deep_values(files: Sequence[ImageFile]) -> Iterator[np.ndarray]:
     for file in files:
         with _opened(file) as stored:
             if not _is_deep(stored):
@@ -111,7 +119,7 @@ def _deep_values(files: Sequence[Path]) -> Iterator[np.ndarray]:
         yield values
 
 
-def _read_8_bits(inputs: Preprocessing, file: Path) -> np.ndarray:
+def _read_8_bits(inputs: Preprocessing, file: ImageFile) -> np.ndarray:
     with _opened(file) as stored:
         if _is_deep(stored) and not _is_read_as_8_bits(stored, file, inputs):
             raise _Not8BitError
@@ -122,18 +130,21 @@ def _read_8_bits(inputs: Preprocessing, file: Path) -> np.ndarray:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     colour = image if image.mode == "RGB" else image.convert("RGB")
-    fitted = fit_photo(colour, inputs, tuple(round(255 * v) for v in inputs.border))
+    # An image that ompcli saved is what a model saw, and is not cropped a second time.
+    is_fitted = is_own_png(stored) and image.size == (inputs.width, inputs.height)
+    border = tuple(round(255 * v) for v in inputs.border)
+    fitted = colour if is_fitted else fit_photo(colour, inputs, border)
     return np.asarray(fitted.convert("L") if inputs.channels == 1 else fitted)
 
 
-def _is_read_as_8_bits(stored: Image.Image, file: Path, inputs: Preprocessing) -> bool:
+def _is_read_as_8_bits(stored: Image.Image, file: ImageFile, inputs: Preprocessing) -> bool:
     """Whether a 16-bit file is rounded: as its model was trained, or as that loses nothing."""
     if stored.mode in ("I", "F") or inputs.pixel_max not in (None, 65535):
         return False
     return inputs.rounds_to_8_bits or not (_values(stored, file)[0] % 257).any()
 
 
-def _read_floats(inputs: Preprocessing, shallow: float, deep: float, file: Path) -> np.ndarray:
+def _read_floats(inputs: Preprocessing, shallow: float, deep: float, file: ImageFile) -> np.ndarray:
     with _opened(file) as stored:
         white = deep if _is_deep(stored) else 255 if is_own_png(stored) else shallow
         values, alpha = _values(stored, file)
@@ -145,7 +156,7 @@ def _read_floats(inputs: Preprocessing, shallow: float, deep: float, file: Path)
         bands = bands * opacity + (1 - opacity)
     if inputs.channels == 1 and bands.shape[2] == 3:
         is_grey = (bands[..., :1] == bands).all()
-        bands = bands[..., :1] if is_grey else (bands @ _LUMA)[..., None]
+        bands = bands[..., :1] if is_grey else (bands @ LUMA)[..., None]
     fitted = [
         fit_photo(Image.fromarray(bands[..., band % bands.shape[2]]), inputs, inputs.border[band])
         for band in range(inputs.channels)
@@ -153,7 +164,7 @@ def _read_floats(inputs: Preprocessing, shallow: float, deep: float, file: Path)
     return np.dstack([np.asarray(band) for band in fitted]).clip(0, 1)
 
 
-def _values(stored: Image.Image, file: Path) -> tuple[np.ndarray, np.ndarray | None]:
+def _values(stored: Image.Image, file: ImageFile) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the grey or colour values as they are stored, and any alpha channel."""
     if stored.mode.startswith(("I", "F")):
         return np.asarray(ImageOps.exif_transpose(stored)), None
@@ -185,7 +196,7 @@ def _packing(stored: Any) -> str:
     return arguments if isinstance(arguments, str) else arguments[0]
 
 
-def _unpacked(file: Path, packing: str) -> np.ndarray:
+def _unpacked(file: ImageFile, packing: str) -> np.ndarray:
     stored: Any
     with _opened(file) as stored:
         stored.tile = [
@@ -201,9 +212,10 @@ def _quietly() -> warnings.catch_warnings:
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
+def _opened(file: ImageFile) -> Iterator[Image.Image]:
     try:
-        with Image.open(file) as stored:
+        source = file if isinstance(file, Path) else io.BytesIO(file.read_bytes())
+        with Image.open(source) as stored:
             if stored.width * stored.height > _MOST_PIXELS:
                 raise Image.DecompressionBombError
             yield stored
@@ -213,5 +225,7 @@ def _opened(file: Path) -> Iterator[Image.Image]:
         ) from None
     except InputError:
         raise
+    except UnidentifiedImageError:
+        raise InputError(f"cannot read {file} (it is no image): mend or remove it") from None
     except _FAULTS as error:
         raise InputError(f"cannot read {file} ({first_line(error)}): mend or remove it") from None

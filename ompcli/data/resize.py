@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
@@ -10,6 +11,9 @@ from torch.nn import functional
 
 from ompcli.core.specs import Preprocessing
 from ompcli.data.spool import CHUNK
+
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+"""The weights of red, green and blue in grey, as Pillow has them."""
 
 
 def fit_photo(
@@ -25,6 +29,18 @@ def fit_photo(
     corner = (_offset(width, inputs.width), _offset(height, inputs.height))
     fitted.paste(photo.resize((width, height), method), corner)
     return fitted
+
+
+def fit_channels(pixels: Tensor, channels: int) -> Tensor:
+    """Return grey images in colour, or colour images in grey, as a model takes them."""
+    if pixels.shape[1] == channels:
+        return pixels
+    if channels == 3:
+        return pixels.repeat(1, 3, 1, 1)
+    if (pixels == pixels[:, :1]).all():
+        return pixels[:, :1]
+    grey = torch.einsum("nchw,c->nhw", pixels.float(), torch.from_numpy(LUMA))[:, None]
+    return grey.clamp(0, 1) if pixels.is_floating_point() else grey.round().byte()
 
 
 def fit_arrays(chunks: Iterable[Tensor], inputs: Preprocessing) -> Iterator[Tensor]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ompcli.data.listing import ImageFile
 from ompcli.data.spool import CHUNK, Spool
 
 
@@ -27,10 +28,18 @@ class Split:
     """Each image's place in the whole split."""
     left_out: Mapping[str, int] = field(default_factory=dict)
     """The images that were passed over, by a reason that completes "Left out 12 images that"."""
-    files: Sequence[Path] = ()
+    files: Sequence[ImageFile] = ()
     """The whole split's files, if it has any. `index` counts in these."""
     white: float = 255
     """The stored value that was read as white."""
+    is_labelled: bool = True
+    """If not, `labels` are placeholders until a model's own answers replace them."""
+    table: Path | None = None
+    """The file that the labels came from, if it is apart from the images."""
+    spellings: Sequence[str] = ()
+    """`files`, as that table spells them."""
+    row_digests: Sequence[bytes] = ()
+    """Of arrays that hold both parts, each image's digest. `index` counts in these."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -49,9 +58,14 @@ class Split:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.pixels.shape[1:])
 
-    def taken_files(self) -> list[Path]:
+    def taken_files(self) -> list[ImageFile]:
         """Return the files of these images, if they came from files."""
         return [self.files[row] for row in self.index.tolist()] if self.files else []
+
+    def file_names(self) -> list[str]:
+        """Return each image's name in the user's data, or "" where it is a row of an array."""
+        names = self.spellings or self.files
+        return [str(names[row]) if names else "" for row in self.index.tolist()]
 
     def digest(self) -> str:
         """Return a hash of the images, their labels and their places."""

@@ -56,13 +56,13 @@ class Spool:
         return pixels.to(device)
 
 
-def collect(chunks: Iterator[Tensor]) -> Tensor | Spool:
-    """Return the chunks joined: in memory if they fit."""
+def collect(chunks: Iterator[Tensor], count: int = 0) -> Tensor | Spool:
+    """Return the chunks joined: in memory if they fit. The images' `count` tells that early."""
     held, size = [], 0
     for chunk in chunks:
         held.append(chunk)
         size += chunk.nbytes
-        if size > IN_MEMORY:
+        if max(size, count * chunk.nbytes // max(1, len(chunk))) > IN_MEMORY:
             store = _Store(itertools.chain(held, chunks))
             return Spool(store, torch.arange(store.count))
     return torch.cat(held)

@@ -10,7 +10,7 @@ from ompcli.core.errors import InputError
 from ompcli.core.options import TrainOptions
 from ompcli.core.specs import SMALLEST_IMAGE, ModelConfig, Preprocessing
 from ompcli.data import is_folder, is_named, natural_shape
-from ompcli.data.holdout import record_files
+from ompcli.data.holdout import record_files, split_digests
 from ompcli.data.split import Split
 from ompcli.defences import find_baseline
 from ompcli.defences.base import Defence
@@ -28,7 +28,9 @@ def input_design(
 ) -> Preprocessing:
     """Return the images that the run trains on, and the normalisation of any inherited weights."""
     data, side = options["data"] or "", options["image_size"]
-    channels, height, width = natural_shape(data, "train", format_2=format_2)
+    channels, height, width = natural_shape(
+        data, "train", format_2=format_2, labels=options["labels"]
+    )
     source = None
     if is_foreign(options["arch"]):
         source = init.config.preprocessing if init else find_foreign(options["arch"]).preprocessing
@@ -81,7 +83,7 @@ def design(
         preprocessing=inputs,
         defences=_defences(options, recipe, train),
         data=train.name if is_named(options["data"] or "") else None,
-        training_files=record_files(train.taken_files(), init.training_files() if init else None),
+        training_files=record_files(split_digests(train), init.training_files() if init else None),
     )
 
 

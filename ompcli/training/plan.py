@@ -59,11 +59,15 @@ def canonical(options: Mapping[str, Any]) -> dict[str, Any]:
     if "init" in chosen:
         init = resolve(chosen["init"])
         inherited = {"arch": init.config.arch, "data": init.config.data or init.own_data}
+        if "data" not in chosen:
+            inherited["labels"] = init.own_labels()
         if not is_foreign(init.config.arch):
             inherited["activation"] = init.config.activation
         chosen = given(inherited) | chosen | {"init": _absolute(chosen["init"])}
     if "data" in chosen and not is_named(chosen["data"]):
         chosen["data"] = _absolute(chosen["data"])
+    if "labels" in chosen:
+        chosen["labels"] = _absolute(chosen["labels"])
     return chosen
 
 
@@ -95,11 +99,20 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
         raise InputError(f"--init {init.name} is a {init.config.arch}: drop --arch, or match it")
     check_pixel_max(data, options["pixel_max"])
     inputs = input_design(options, init, format_2)
-    load = partial(load_split, data, limit=options["limit"], seed=seed, format_2=format_2)
+    load = partial(
+        load_split,
+        data,
+        limit=options["limit"],
+        seed=seed,
+        format_2=format_2,
+        labels=options["labels"],
+    )
     train = load("train", inputs=inputs)
     names: dict[str, Any] = {"data": train.name}  # A model is shared, so it holds no path.
     if init:
         names["init"] = init.stem
+    if options["labels"]:
+        names["labels"] = Path(options["labels"]).name
     command = command_line("train", [], chosen | names)
     made = {"command": command, "images": len(train), "options": values | names}
     if init and init.is_authors:
