@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from ompcli.api.gallery import gallery
 from ompcli.api.saving import ImageFiles
 from ompcli.api.session import Session
-from ompcli.attacks.planning import as_black_box, plan_attacks
+from ompcli.attacks.planning import as_black_box
 from ompcli.core import distributed
 from ompcli.core.devices import with_gradients
 from ompcli.core.errors import InputError
@@ -15,7 +14,6 @@ from ompcli.core.options import AttackOptions
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import AttackResult
 from ompcli.core.specs import AttackSpec
-from ompcli.evaluation.runner import evaluate
 from ompcli.models.selection import Classifiers, Selection, parse_path, select, select_model
 from ompcli.store.model import OnnxModel, TorchModel
 from ompcli.store.resolve import find_source, resolve_any
@@ -27,6 +25,9 @@ def attack(
     *,
     save_adv: str | Path | None = None,
     save_png: str | Path | None = None,
+    name: str | Sequence[str] | None = None,
+    per_image: str | Path | None = None,
+    fail_under: float | str | None = None,
     report: str | Path | None = None,
     plot: str | Path | None = None,
     overwrite: bool = False,
@@ -41,6 +42,9 @@ def attack(
             started from the working folder, or the zoo's sample model if there is none.
         save_adv: An .npz file for the adversarial images. Several rows get a suffixed file each.
         save_png: A new folder for them as PNG files. They are then scored after rounding.
+        name: The model's name in tables.
+        per_image: A .csv file for a line per image and row.
+        fail_under: A percentage. The result's `gate` says whether every row reaches it.
         report: An .html file for a self-contained report.
         plot: A .png, .svg or .pdf file for accuracy against radius.
         overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
@@ -54,22 +58,34 @@ def attack(
     Raises:
         InputError: An option, the model or the data cannot be used.
     """
-    session = Session("attack", options, report, plot, overwrite, progress)
-    options, saved = session.options, ImageFiles(save_adv, save_png)
-    seed, data = options["seed"], options["data"]
-    loaded = resolve_any(model, data, options["split"], options["image_size"])
-    specs = plan_attacks(
-        options, loaded.protocol, "audit" if isinstance(loaded, OnnxModel) else "pgd"
+    session = Session(
+        "attack",
+        options,
+        progress,
+        name=name,
+        per_image=per_image,
+        fail_under=fail_under,
+        report=report,
+        plot=plot,
+        overwrite=overwrite,
     )
+    options, saved = session.options, ImageFiles(save_adv, save_png)
+    data = options["data"]
+    loaded = resolve_any(model, data, options["split"], options["image_size"])
+    (loaded,) = session.with_classes([loaded])
+    session.set_names([loaded])
+    specs = session.plan(loaded.protocol, "audit" if isinstance(loaded, OnnxModel) else "pgd")
     specs = [spec.model_copy(update={"eight_bit": save_png is not None}) for spec in specs]
     path = parse_path(options["path"], loaded)
     source = find_source(loaded) if isinstance(loaded, OnnxModel) else None
+    if source:
+        (source,) = session.with_classes([source])
     guard = session.guard([loaded, source or loaded], data)
     split = session.load(source or loaded, data, [loaded])
-    name, selection, scored = loaded.name, select_model(loaded, path, split, options), None
+    attacked, selection, scored = loaded.name, select_model(loaded, path, split, options), None
     if isinstance(loaded, OnnxModel):
         specs = [as_black_box(spec) if spec.attack == "audit" else spec for spec in specs]
-        name, selection, scored = _through_source(loaded, source, selection, specs)
+        attacked, selection, scored = _through_source(loaded, source, selection, specs)
     paths = [
         path
         for classifiers in (scored.values() if scored else selection.attacked)
@@ -78,26 +94,11 @@ def attack(
     saved.check(guard, split, specs, paths)
     progress(Note(f"Model: {loaded.describe()}"))
 
-    outcomes = evaluate(
-        name,
-        selection,
-        split,
-        specs,
-        seed,
-        scored=scored,
-        keep_images=saved.wanted,
-        progress=progress,
+    outcomes = session.evaluate(
+        attacked, selection, split, specs, scored=scored, keep_images=saved.wanted
     )
-    classifiers = selection.attacked[0]
-    shown = scored[loaded.name] if scored else classifiers
-    images = saved.write(outcomes, split, loaded.config.classes) if distributed.is_first() else []
-    result = session.finish(
-        AttackResult,
-        [outcome.row for outcome in outcomes],
-        split,
-        [loaded.name],
-        lambda: [gallery(loaded.name, classifiers.model, shown, split, specs[-1], seed)],
-    )
+    images = saved.write(outcomes, loaded.config.classes) if distributed.is_first() else []
+    result = session.finish(AttackResult, outcomes, [loaded.name])
     result.files[:0] = images
     return result
 
@@ -117,7 +118,7 @@ def _through_source(
             noise=attacked_model.is_noisy,
         )
         return source.name, attacked, {graph.name: own.whole}
-    if any(spec.attack != "black-box" for spec in specs):
+    if any(spec.attack != "black-box" and spec.eps for spec in specs):
         raise InputError(
             f"{graph.name} is an ONNX file, which has no gradients, and its source model is not at "
             "hand: use --audit, which searches without them, or give it to transfer as a target"

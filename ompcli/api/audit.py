@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ompcli.api.session import chance_notes
+from ompcli.api.notes import chance_notes
 from ompcli.attacks.planning import plan_attacks
 from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.draws import own_stream

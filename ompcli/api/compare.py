@@ -1,31 +1,20 @@
 """ompcli.compare."""
 
 import json
-import os
-import statistics
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Literal, Unpack
 
-import numpy as np
-
-from ompcli.api.gallery import gallery
 from ompcli.api.session import Session
-from ompcli.attacks.planning import plan_attacks
 from ompcli.core.devices import with_gradients
 from ompcli.core.errors import InputError
 from ompcli.core.options import AttackOptions, given
 from ompcli.core.progress import Note, Progress, silent
-from ompcli.core.results import CompareResult, Entry
-from ompcli.core.specs import AttackSpec
+from ompcli.core.results import CompareResult
 from ompcli.data import is_folder
 from ompcli.data.split import Split
-from ompcli.evaluation.paired import differences
-from ompcli.evaluation.runner import Outcome, evaluate
-from ompcli.evaluation.scores import spread, wilson_interval
 from ompcli.models.selection import parse_path, select_model
-from ompcli.report.page import Gallery
 from ompcli.store.external import is_script
 from ompcli.store.model import Model, OnnxModel, check_alike
 from ompcli.store.resolve import resolve_any
@@ -34,6 +23,9 @@ from ompcli.store.resolve import resolve_any
 @with_gradients
 def compare(
     *models: str | Path,
+    name: str | Sequence[str] | None = None,
+    per_image: str | Path | None = None,
+    fail_under: float | str | None = None,
     report: str | Path | None = None,
     plot: str | Path | None = None,
     fresh: bool = False,
@@ -48,6 +40,9 @@ def compare(
 
     Args:
         *models: The models, as for `attack`. The first is the reference.
+        name: The models' names in tables, in their order.
+        per_image: A .csv file for a line per image and row.
+        fail_under: A percentage. The result's `gate` says whether every row reaches it.
         report: An .html file for a self-contained report.
         plot: A .png, .svg or .pdf file for accuracy against radius.
         fresh: Compute every result again, even those that were kept.
@@ -59,56 +54,40 @@ def compare(
     Raises:
         InputError: An option, a model or the data cannot be used, or the models do not match.
     """
-    session = Session("compare", options, report, plot, overwrite, progress)
+    session = Session(
+        "compare",
+        options,
+        progress,
+        name=name,
+        per_image=per_image,
+        fail_under=fail_under,
+        report=report,
+        plot=plot,
+        overwrite=overwrite,
+    )
     options = session.options
     if not models:
         raise InputError("there is nothing to compare: name two or more models")
     loaded, data = _load(models, options)
+    loaded = session.with_classes(loaded)
+    session.set_names(loaded)
+    groups = _seed_groups(loaded, session.names)
     resizes = all(model.config.preprocessing.resizes for model in loaded)
     check_alike(loaded, resized=resizes or bool(data and is_folder(data)))
     papers = sorted({model.protocol for model in loaded})
-    specs = list(dict.fromkeys(spec for paper in papers for spec in plan_attacks(options, paper)))
+    specs = list(dict.fromkeys(spec for paper in papers for spec in session.plan(paper)))
     paths = {model.name: parse_path(options["path"], model, lenient=True) for model in loaded}
     session.guard(loaded, data)
     splits = _splits(session, loaded, data)
 
-    outcomes = {}
+    outcomes = []
     for model in loaded:
         progress(Note(f"Model: {model.describe()}"))
         split = splits[model.name]
         selection = select_model(model, paths[model.name], split, options)
-        found = evaluate(
-            model.name,
-            selection,
-            split,
-            specs,
-            options["seed"],
-            cache="renew" if fresh else "keep",
-            progress=progress,
-        )
-        count = len(found) // len(specs)
-        outcomes[model.name] = {s: found[n * count : (n + 1) * count] for n, s in enumerate(specs)}
-    rows = [o.row for by_spec in outcomes.values() for spec in specs for o in by_spec[spec]]
-    groups = _seed_groups(loaded)
-    entries = [
-        entry
-        for spec in specs
-        for entry in _entries([[outcomes[m.name][spec] for m in group] for group in groups], spec)
-    ]
-
-    def pictures(model: Model) -> Gallery:
-        own = splits[model.name]
-        classifiers = select_model(model, paths[model.name], own, options).attacked[0]
-        return gallery(model.name, classifiers.model, classifiers, own, specs[-1], options["seed"])
-
-    return session.finish(
-        CompareResult,
-        rows,
-        split,
-        list(outcomes),
-        lambda: [pictures(group[0]) for group in groups],
-        entries=entries,
-    )
+        cache: Literal["renew", "keep"] = "renew" if fresh else "keep"
+        outcomes += session.evaluate(model.name, selection, split, specs, cache=cache)
+    return session.finish(CompareResult, outcomes, [model.name for model in loaded], groups)
 
 
 def _load(
@@ -147,12 +126,16 @@ def _splits(session: Session, models: Sequence[Model], data: str | Path | None) 
     return splits
 
 
-def _seed_groups(models: Sequence[Model]) -> list[list[Model]]:
+def _seed_groups(models: Sequence[Model], names: Mapping[str, str]) -> list[list[str]]:
     """Group the runs that differ only in seed. A second run of one seed is not a new sample."""
-    groups: dict[object, dict[str, Model]] = defaultdict(dict)
+    groups: dict[tuple[str, str | None], dict[str, str]] = defaultdict(dict)
     for model in models:
         recipe, seed = _recipe_and_seed(model)
-        groups[model.name if seed in groups[recipe] else recipe][seed] = model
+        key = (recipe, names.get(model.name))
+        groups[(model.name, key[1]) if seed in groups[key] else key][seed] = model.name
+    for name, count in Counter(name for _, name in groups if name).items():
+        if count > 1:
+            raise InputError(f"--name {name} is given to {count} different models: tell them apart")
     return [list(group.values()) for group in groups.values()]
 
 
@@ -166,37 +149,3 @@ def _recipe_and_seed(model: Model) -> tuple[str, str]:
         str(model.own_data),
     ]
     return json.dumps(recipe, sort_keys=True), str(options.get("seed"))
-
-
-def _entries(groups: list[list[list[Outcome]]], spec: AttackSpec) -> list[Entry]:
-    """Return an entry per group under one attack, from outcomes by group, run and path."""
-    scores = [
-        np.array([np.mean([o.scores.numpy() for o in run], axis=0) for run in group])
-        for group in groups
-    ]
-    entries = []
-    gaps = [None, *differences(scores[0], scores[1:])]
-    for group, runs, gap in zip(groups, scores, gaps, strict=True):
-        rows = [outcome.row for run in group for outcome in run]
-        names, robust = [run[0].row.model for run in group], float(runs.mean())
-        entries.append(
-            Entry(
-                name=names[0] if len(names) == 1 else f"{_common(names)} ({len(names)} seeds)",
-                models=names,
-                attack=spec.model_copy(update={"target": rows[0].target}),
-                clean_accuracy=statistics.fmean(row.clean_accuracy for row in rows),
-                robust_accuracy=robust,
-                balanced_robust_accuracy=statistics.fmean(r.balanced_robust_accuracy for r in rows),
-                interval=wilson_interval(robust, rows[0].n),
-                reliable=all(row.reliable for row in rows),
-                over_seeds=spread(runs.mean(1).tolist()) if len(runs) > 1 else None,
-                difference=gap,
-            )
-        )
-    return entries
-
-
-def _common(names: list[str]) -> str:
-    prefix = os.path.commonprefix(names)  # noqa: RUF071
-    # A shared folder says nothing of the runs in it.
-    return f"{prefix if prefix and not prefix.endswith(os.sep) else names[0]}*"

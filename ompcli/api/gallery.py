@@ -1,30 +1,31 @@
-"""The clean and adversarial images that a report shows."""
+"""The broken images that a report shows."""
 
-from ompcli.core.specs import AttackSpec
-from ompcli.data.split import Split
-from ompcli.evaluation.runner import attack_once
-from ompcli.models.attacked import AttackedModel
-from ompcli.models.selection import Classifiers
+from collections.abc import Sequence
+
+from ompcli.core.results import Entry
+from ompcli.evaluation.runner import Outcome
 from ompcli.report.page import Example, Gallery
-from ompcli.report.wording import attack_title
-
-_SHOWN = 8
 
 
-def gallery(
-    name: str, source: AttackedModel, scored: Classifiers, split: Split, spec: AttackSpec, seed: int
-) -> Gallery:
-    """Attack a few evenly spaced images on `source`, and show what `scored` answers."""
-    some = split[:: max(1, len(split) // _SHOWN)][:_SHOWN].to(source.device)
-    pairs = (some.images(), attack_once(source, some, spec, seed).images)
-    before, after = (scored.model.logits(images)[0].argmax(-1).tolist() for images in pairs)
-    clean, attacked = (images.cpu().numpy() for images in pairs)
-    labels = some.labels.tolist()
-    examples = [
-        Example(clean[i], attacked[i], *(split.classes[row[i]] for row in (labels, before, after)))
-        for i in range(len(some))
+def gallery(entry: Entry, outcomes: Sequence[Outcome]) -> Gallery:
+    """Return what the attack broke on the first of an entry's runs and paths where it broke any."""
+    own = [
+        outcome
+        for outcome in outcomes
+        if outcome.row.model in entry.models
+        and outcome.spec.model_copy(update={"target": entry.attack.target}) == entry.attack
     ]
-    path = 0 if scored.paths[0] == "random" else scored.paths[0]
-    return Gallery(
-        f"{name}{'' if path is None else f', path {path}'}: {attack_title(spec)}", examples
-    )
+    outcome = next((each for each in own if each.examples), own[0])
+    split = outcome.split
+    files = dict(zip(split.index.tolist(), split.file_names(), strict=True))
+    examples = [
+        Example(
+            each["clean"].numpy(),
+            each["adversarial"].numpy(),
+            split.classes[each["label"]],
+            split.classes[each["prediction"]],
+            files[each["index"]] or f"image {each['index']}",
+        )
+        for each in sorted(outcome.examples, key=lambda each: each["label"])
+    ]
+    return Gallery(outcome.row.path, examples)

@@ -60,15 +60,14 @@ class ImageFiles:
         if split.shape[0] not in (1, 3) or any((x - x.round()).abs().max() > 1e-3 for x in levels):
             raise InputError(f"{split.name} is not of 8-bit grey or colour images: use --save-adv")
 
-    def write(
-        self, outcomes: Sequence[Outcome], split: Split, classes: tuple[str, ...]
-    ) -> list[Path]:
+    def write(self, outcomes: Sequence[Outcome], classes: tuple[str, ...]) -> list[Path]:
         """Write the files. Folders are named for the model's `classes`, so that it reads them."""
         files = []
         if self._pictures:
             _remove_own_pictures(self._pictures)
         suffixes = _suffixes([(outcome.row, outcome.row.path) for outcome in outcomes])
         for outcome, suffix in zip(outcomes, suffixes, strict=True):
+            split = outcome.split
             if outcome.images is None:
                 continue
             if self._arrays:

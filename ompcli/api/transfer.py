@@ -1,18 +1,16 @@
 """ompcli.transfer."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Unpack
 
-from ompcli.api.gallery import gallery
 from ompcli.api.session import Session
-from ompcli.attacks.planning import plan_attacks
 from ompcli.core.devices import with_gradients
 from ompcli.core.errors import InputError
 from ompcli.core.options import AttackOptions
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import TransferResult
-from ompcli.evaluation.runner import evaluate
 from ompcli.models.selection import parse_path, select_model
 from ompcli.store.model import Model, OnnxModel, check_alike
 from ompcli.store.reorder import reordered
@@ -24,6 +22,9 @@ def transfer(
     source: str | Path | None = None,
     *targets: str | Path,
     source_path: int | str | None = None,
+    name: str | Sequence[str] | None = None,
+    per_image: str | Path | None = None,
+    fail_under: float | str | None = None,
     report: str | Path | None = None,
     plot: str | Path | None = None,
     overwrite: bool = False,
@@ -40,6 +41,9 @@ def transfer(
         *targets: The models that are scored. These may be ONNX files too.
         source_path: The source's path, or a mode as for `path`. By default 0, or with no target,
             each path in turn.
+        name: The targets' names in tables, in their order.
+        per_image: A .csv file for a line per image and row.
+        fail_under: A percentage. The result's `gate` says whether every row reaches it.
         report: An .html file for a self-contained report.
         plot: A .png, .svg or .pdf file for the heat map, or for accuracy against radius.
         overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
@@ -49,20 +53,31 @@ def transfer(
     Raises:
         InputError: An option, a model or the data cannot be used, or the models do not match.
     """
-    session = Session("transfer", options, report, plot, overwrite, progress)
+    session = Session(
+        "transfer",
+        options,
+        progress,
+        name=name,
+        per_image=per_image,
+        fail_under=fail_under,
+        report=report,
+        plot=plot,
+        overwrite=overwrite,
+    )
     options = session.options
-    seed, part, size = options["seed"], options["split"], options["image_size"]
+    part, size = options["split"], options["image_size"]
     origin = resolve_any(source, options["data"], part, size)
     if isinstance(origin, OnnxModel):
         raise InputError(f"{origin.name} has no gradients: an ONNX file can only be a target")
     if not targets and not origin.paths:
         raise InputError(f"{origin.name} has no paths to set against each other: name a target")
     data = options["data"] or origin.default_data
-    models = [resolve_any(target, data, part, size) for target in dict.fromkeys(targets)] or [
-        origin
-    ]
+    models = [resolve_any(target, data, part, size) for target in dict.fromkeys(targets)]
+    origin, *models = session.with_classes([origin, *models])
+    models = models or [origin]
+    session.set_names(models)
     check_alike([origin, *models])
-    planned = plan_attacks(options, origin.protocol)
+    planned = session.plan(origin.protocol)
     specs = [spec.model_copy(update={"keep": "last"}) for spec in planned]
     if thorough := next((s.attack for s in specs if s.attack not in ("fgsm", "pgd")), None):
         raise InputError(
@@ -85,18 +100,9 @@ def transfer(
     if split.files and any(_crop(model) != _crop(origin) for model in models):
         progress(Note("A target crops photos in its own way, and here gets the source's pixels"))
 
-    outcomes = evaluate(origin.name, sources, split, specs, seed, scored=scored, progress=progress)
+    outcomes = session.evaluate(origin.name, sources, split, specs, scored=scored)
     chosen_path = [] if source_path is None else ["--source-path", str(source_path)]
-    return session.finish(
-        TransferResult,
-        [outcome.row for outcome in outcomes],
-        split,
-        [origin.name, *map(str, targets), *chosen_path],
-        lambda: [
-            gallery(name, sources.attacked[0].model, classifiers, split, specs[-1], seed)
-            for name, classifiers in scored.items()
-        ],
-    )
+    return session.finish(TransferResult, outcomes, [origin.name, *map(str, targets), *chosen_path])
 
 
 def _crop(model: Model) -> dict[str, object]:

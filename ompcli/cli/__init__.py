@@ -62,7 +62,7 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
-    """Run a command. Exit with 0 when done, 2 on bad input, 130 on Ctrl-C and 1 otherwise."""
+    """Run a command. Exit with 0, or 2 on bad input, 3 on --fail-under, 130 on Ctrl-C, else 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
     # Unwind as for Ctrl-C, so that scratch files go and the terminal is restored.

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ompcli.cli import flags
+from ompcli.cli import flags, result_flags
 from ompcli.cli.flags import option
 from ompcli.cli.output import run
 
@@ -13,10 +13,11 @@ _MODELS = "The models. Each is tested against the first."
 def compare(
     context: typer.Context,
     models: Annotated[list[str], typer.Argument(help=_MODELS, metavar="MODEL")],
-    format: Annotated[
-        str | None, option("table (default), markdown, latex or csv.", metavar="NAME")
-    ] = None,
     fresh: Annotated[bool, option("Compute kept results again.", "--fresh")] = False,
+    name: result_flags.Name = None,
+    format: result_flags.Format = None,
+    per_image: result_flags.PerImage = None,
+    fail_under: result_flags.FailUnder = None,
     overwrite: flags.Overwrite = False,
 ) -> None:
     """Attack models on the same images, and test whether they differ."""

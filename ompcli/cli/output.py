@@ -26,9 +26,11 @@ def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
+    from ompcli.core.results import AttackResult
     from ompcli.report import inspection, zoo  # noqa: F401  # They register with render.
     from ompcli.report.formats import FORMATS
     from ompcli.report.terminal import render
+    from ompcli.report.wording import gate_line
 
     work = _loaded(function)
     under_torchrun, is_first = "RANK" in os.environ, os.environ.get("RANK", "0") == "0"
@@ -104,6 +106,12 @@ def run(function: str, flags: Mapping[str, Any], *positional: str) -> None:
         out.file.write(FORMATS[form](printable_copy(result)))
     else:
         out.print(render(printable_copy(result)))
+    if isinstance(result, AttackResult) and result.gate:
+        (out if for_people and result.gate.passed else err).print(
+            printable_copy(gate_line(result.gate)), soft_wrap=True
+        )
+        if not result.gate.passed:
+            sys.exit(3)
 
 
 def _loaded(function: str) -> Any:

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ompcli.cli import flags
+from ompcli.cli import flags, result_flags
 from ompcli.cli.flags import option
 from ompcli.cli.output import run
 
@@ -18,6 +18,9 @@ def transfer(
         str | None,
         option("The path to attack. Default: 0, or each with no target.", metavar="WHICH"),
     ] = None,
+    name: result_flags.Name = None,
+    per_image: result_flags.PerImage = None,
+    fail_under: result_flags.FailUnder = None,
     overwrite: flags.Overwrite = False,
 ) -> None:
     """Make adversarial images on one model, and score them on others."""

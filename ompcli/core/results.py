@@ -7,11 +7,29 @@ from pydantic import BaseModel, Field
 
 from ompcli.core.specs import AttackSpec
 
+CLEAN = "clean"
+"""The attack of a row that --clean asked for."""
+Measure = Literal["accuracy", "stability"]
+"""Stability: the images had no labels, so the model's own clean answers stood for them."""
+
+
+class ClassAccuracy(BaseModel):
+    label: int
+    name: str
+    n: int
+    clean_accuracy: float
+    robust_accuracy: float
+
 
 class Row(AttackSpec):
     """One classifier under one attack at one radius. Accuracies are fractions."""
 
     model: str
+    name: str | None = None
+    """What --name calls the model in tables."""
+    measure: Measure = "accuracy"
+    stability: float | None = None
+    """Without labels, the share of images whose answer the attack did not change."""
     path: int | str | None
     """A number, "random", "ensemble", or None for a model without paths."""
     mode: str
@@ -59,6 +77,12 @@ class Row(AttackSpec):
     seconds: float
     kept: bool = False
     """Whether `compare` took the row from its kept results."""
+    per_class: list[ClassAccuracy] = Field(default_factory=list, repr=False)
+    """The classes that have images, worst first."""
+
+    @property
+    def is_black_box(self) -> bool:
+        return self.attack == "black-box"
 
 
 def path_suffix(path: int | str | None) -> str:
@@ -90,18 +114,6 @@ class Summary(BaseModel):
     robust_accuracy: Spread
 
 
-class AttackResult(BaseModel):
-    results: list[Row]
-    summary: list[Summary] = []
-    files: list[Path] = []
-    """The files that were written."""
-    images_per_rank: list[int] = []
-
-
-class TransferResult(AttackResult):
-    """Its rows are the targets'."""
-
-
 class Difference(BaseModel):
     """An entry's robust accuracy less the first entry's, on the same images."""
 
@@ -119,17 +131,43 @@ class Entry(BaseModel):
     name: str
     models: list[str]
     attack: AttackSpec
+    measure: Measure = "accuracy"
     clean_accuracy: float
     robust_accuracy: float
     balanced_robust_accuracy: float
     interval: tuple[float, float]
     reliable: bool = True
+    black_box: bool = False
     over_seeds: Spread | None
     difference: Difference | None
+    per_class: list[ClassAccuracy] = Field(default_factory=list, repr=False)
+
+
+class Gate(BaseModel):
+    """What --fail-under found."""
+
+    fail_under: float
+    """In percent."""
+    passed: bool
+    failures: list[str]
+
+
+class AttackResult(BaseModel):
+    results: list[Row]
+    summary: list[Summary] = []
+    entries: list[Entry] = []
+    gate: Gate | None = None
+    files: list[Path] = []
+    """The files that were written."""
+    images_per_rank: list[int] = []
+
+
+class TransferResult(AttackResult):
+    """Its rows are the targets'."""
 
 
 class CompareResult(AttackResult):
-    entries: list[Entry]
+    """Its entries are tested against the first."""
 
 
 class TrainResult(BaseModel):

@@ -23,9 +23,10 @@ from ompcli.core.specs import AttackSpec
 from ompcli.data.split import Split
 from ompcli.data.spool import scratch_file
 from ompcli.evaluation.cache import ResultCache, Results
-from ompcli.evaluation.chunks import ChunkResult
+from ompcli.evaluation.chunks import ChunkResult, majority, predicted
 from ompcli.evaluation.clean import CleanChunk, chances, chunks
 from ompcli.evaluation.curves import Curve, curves
+from ompcli.evaluation.examples import Example, examples_of
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.selection import Classifiers, Selection
 
@@ -41,6 +42,14 @@ class Outcome:
     row: Row
     scores: Tensor
     """Each image's chance of a right answer under the attack."""
+    clean_predictions: Tensor
+    predictions: Tensor
+    """Each adversarial image's class. A random model's is its likeliest."""
+    spec: AttackSpec
+    """The attack as it was asked for."""
+    split: Split
+    examples: list[Example]
+    """A few images that were right, and that the attack broke."""
     images: Tensor | None = None
     """The adversarial images, if they were asked for. They lie on disk."""
 
@@ -64,6 +73,7 @@ def evaluate(
         cache: "resume" keeps a long attack's chunks until it ends. "keep" keeps every result for
             later commands, and "renew" does too, but reads none.
     """
+    asked = {with_target(spec, split.classes): spec for spec in specs}
     specs = [with_target(spec, split.classes) for spec in specs]
     attacked, groups = selection.attacked, curves(specs)
     job = _Job(name, selection, scored, seed, keep_images, progress)
@@ -96,18 +106,27 @@ def evaluate(
                 result, on_disk = path[radius], images[spec][place]
                 if on_disk is not None and result.images is not None:
                     on_disk[rows], result.images = result.images, None
-                parts[spec][place].append(result)
+                if earlier := parts[spec][place]:
+                    result.thin_examples(earlier[-1])
+                earlier.append(result)
     if store and (cache == "resume" or not store.lasts):
         store.clear()
     outcomes = [
         Outcome(
             row.model_copy(update={"kept": cache == "keep" and spec not in computed}),
             scores,
+            before,
+            after,
+            asked[spec],
+            split,
+            examples,
             on_disk,
         )
         for spec in specs
         for classifiers, each, on_disk in zip(attacked, parts[spec], images[spec], strict=True)
-        for row, scores in job.rows(spec, classifiers, ChunkResult.joined(each), split)
+        for row, scores, before, after, examples in job.rows(
+            spec, classifiers, ChunkResult.joined(each), split
+        )
     ]
     _count_broken_alone(outcomes)
     return outcomes
@@ -179,8 +198,8 @@ class _Job:
 
     def rows(
         self, spec: AttackSpec, classifiers: Classifiers, result: ChunkResult, split: Split
-    ) -> list[tuple[Row, Tensor]]:
-        """Return the rows of one attack on one model, each with its images' scores."""
+    ) -> list[tuple[Row, Tensor, Tensor, Tensor, list[Example]]]:
+        """Return the rows of one attack on one model, each with what an `Outcome` holds of it."""
         scorers, several = self.scorers(classifiers), len(classifiers.paths) > 1
         fields = spec.model_dump() | {
             "seed": self.seed,
@@ -193,9 +212,11 @@ class _Job:
             source_path = "all" if several else classifiers.paths[0]
             fields |= {"mode": "transfer", "source": self.name, "source_path": source_path}
         return [
-            row
+            (*row, [] if member else result.examples[place])
             for place, (name, scorer) in enumerate(scorers.items())
-            for row in result.rows(place, scorer, split, fields | {"model": name})
+            for member, row in enumerate(
+                result.rows(place, scorer, split, fields | {"model": name})
+            )
         ]
 
     def _on_path(
@@ -221,19 +242,32 @@ class _Job:
     ) -> ChunkResult:
         criterion, labels = verifier.problem.criterion, self._chunk.labels
         aimed_at = replace(self._chunk, labels=criterion.classes(labels))
-        clean, robust = [], []
-        for model in (scorer.model for scorer in self.scorers(classifiers).values()):
+        clean, robust, before, after, examples = [], [], [], [], []
+        for scorer in self.scorers(classifiers).values():
+            model = scorer.model
             logits = (
                 verifier.logits if model is classifiers.model else model.logits(verifier.images)
             )
             given = chances(model, aimed_at, verifier.images, logits, self.seed, spec.draws)
             clean.append(self._clean.chances(model, spec.draws))
             robust.append(criterion.robust(labels, clean[-1], given))
+            before.append(predicted(model, self._clean.logits(model)))
+            after.append(predicted(model, logits))
+            was, now = (
+                (majority(each) if scorer.paths == ("random",) else each)[0]
+                for each in (before[-1], after[-1])
+            )
+            fell = (now >= 0) if spec.target is None else (now == spec.target)
+            broken = (was == labels.cpu()) & (now != was) & fell
+            examples.append(examples_of(self._chunk, broken, verifier.images, now))
         stages = verifier.broken if spec.is_thorough else {}
         standing = verifier.open_rows()
         return ChunkResult(
             clean,
             robust,
+            before,
+            after,
+            examples,
             {stage: broken.sum(1).cpu() for stage, broken in stages.items()},
             verifier.broken_late.sum(1).cpu(),
             verifier.signs,

@@ -3,11 +3,11 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from ompcli.core.results import Row, Spread, Summary
+from ompcli.core.results import ClassAccuracy, Row, Spread, Summary
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -38,9 +38,19 @@ def is_near_chance(share: float, count: int, classes: int) -> bool:
     return share <= chance + min(max(luck, 0.05), (1 - chance) / 3)
 
 
-def figures(clean: Tensor, robust: Tensor, labels: Tensor, classes: int) -> dict[str, object]:
+def figures(
+    clean: Tensor, robust: Tensor, labels: Tensor, classes: Sequence[str]
+) -> dict[str, object]:
     """Return a row's fields that follow from each image's score before and after the attack."""
-    counts, count = labels.bincount(minlength=classes), len(labels)
+    counts, count = labels.bincount(minlength=len(classes)), len(labels)
+    means = ((labels.bincount(s.double(), len(classes)) / counts).tolist() for s in (clean, robust))
+    per_class = (
+        ClassAccuracy(label=label, name=name, n=n, clean_accuracy=was, robust_accuracy=now)
+        for label, (name, n, was, now) in enumerate(
+            zip(classes, counts.tolist(), *means, strict=True)
+        )
+        if n
+    )
     return {
         "n": count,
         "clean_accuracy": accuracy(clean),
@@ -51,7 +61,29 @@ def figures(clean: Tensor, robust: Tensor, labels: Tensor, classes: int) -> dict
         "balanced_robust_accuracy": balanced_accuracy(robust, labels),
         "majority_share": int(counts.max()) / count,
         "unbalanced": _is_unbalanced(counts[counts > 0]),
+        "per_class": _worst_first(per_class),
     }
+
+
+def mean_per_class(rows: Sequence[Row]) -> list[ClassAccuracy]:
+    """Return each class's accuracy over several paths or runs."""
+    found = defaultdict(list)
+    for each in (each for row in rows for each in row.per_class):
+        found[each.label].append(each)
+
+    def mean(group: list[ClassAccuracy]) -> ClassAccuracy:
+        sizes = [each.n for each in group]
+        means = {
+            name: statistics.fmean([getattr(each, name) for each in group], sizes)
+            for name in ("clean_accuracy", "robust_accuracy")
+        }
+        return group[0].model_copy(update=means | {"n": round(statistics.fmean(sizes))})
+
+    return _worst_first(map(mean, found.values()))
+
+
+def _worst_first(classes: Iterable[ClassAccuracy]) -> list[ClassAccuracy]:
+    return sorted(classes, key=lambda each: (each.robust_accuracy, each.clean_accuracy, each.label))
 
 
 def _is_unbalanced(counts: Tensor) -> bool:

@@ -3,10 +3,28 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from ompcli.core.radius import format_radius
-from ompcli.core.results import AttackResult, CompareResult, Entry, Row, Summary, TransferResult
-from ompcli.report.wording import attack_name, attack_title, interval, notes, percent, short_names
+from ompcli.core.results import (
+    CLEAN,
+    AttackResult,
+    CompareResult,
+    Entry,
+    Row,
+    Summary,
+    TransferResult,
+)
+from ompcli.report.wording import (
+    attack_name,
+    attack_title,
+    caveat,
+    entry_names,
+    interval,
+    model_names,
+    notes,
+    percent,
+)
 
 _SPREAD = {"mean": "mean", "std": "deviation", "min": "least", "max": "most"}
 _OVER_PATHS = "Mean, deviation, least and most are over paths."
@@ -32,16 +50,26 @@ def sheet(result: AttackResult) -> Sheet:
     rows = result.results
     if isinstance(result, CompareResult):
         columns = itertools.groupby(result.entries, lambda entry: entry.attack)
-        names = short_names([entry.name for entry in result.entries])
+        names = entry_names(result)
         grids = [_comparison(list(entries), names, rows[0].unbalanced) for _, entries in columns]
         return Sheet(grids, notes(rows) + _comparison_notes(result))
-    if isinstance(result, TransferResult) and is_matrix(rows):
+    # The cells of a matrix have no room to say that they are not reliable.
+    if isinstance(result, TransferResult) and is_matrix(rows) and all(r.reliable for r in rows):
         return Sheet([_matrix(group) for group in by_attack(rows)], notes(rows))
     grids = []
-    for name, group in _grouped(rows, lambda row: row.model).items():
-        summaries = [summary for summary in result.summary if summary.model == name]
-        grids.append(_rows(f"Target: {name}" if rows[0].source else "", group, summaries))
-    return Sheet(grids, notes(rows) + [_OVER_PATHS] * bool(result.summary))
+    for title, group in _grouped(rows, lambda row: _heading(row, is_matrix(rows))).items():
+        key = (group[0].model, group[0].source_path)
+        summaries = [each for each in result.summary if (each.model, each.source_path) == key]
+        grids.append(_rows(title, group, summaries))
+    return Sheet(grids, [*notes(rows), _OVER_PATHS] if result.summary else notes(rows))
+
+
+def _heading(row: Row, in_turn: bool) -> str:
+    if not row.source:
+        return row.name or ""
+    return f"Target: {row.name or row.model}" + (
+        f", from path {row.source_path}" if in_turn else ""
+    )
 
 
 def is_matrix(rows: Sequence[Row]) -> bool:
@@ -56,12 +84,14 @@ def by_attack(rows: Sequence[Row]) -> list[list[Row]]:
 def matrix(rows: Sequence[Row]) -> tuple[list[str], list[str], list[list[float]]]:
     """Return the sources, the targets and the accuracies of one attack's transfer rows."""
     lines = _grouped(rows, lambda row: str(row.source_path))
-    names = short_names([row.model for row in rows])
-    targets = [
-        " ".join([names[row.model]] * (len(names) > 1) + [str(row.path)] * (row.path is not None))
-        or names[row.model]
-        for row in next(iter(lines.values()))
-    ]
+    names = model_names(rows)
+
+    def target(row: Row) -> str:
+        if row.path is None:
+            return names[row.model]
+        return f"{names[row.model]} {row.path}" if len(names) > 1 else str(row.path)
+
+    targets = [target(row) for row in next(iter(lines.values()))]
     return list(lines), targets, [[row.robust_accuracy for row in line] for line in lines.values()]
 
 
@@ -87,12 +117,15 @@ def _rows(title: str, rows: list[Row], summaries: list[Summary]) -> Grid:
     columns: dict[str, Callable[[Row], str]] = {"attack": attack_name}
     if len({row.norm for row in rows}) > 1:
         columns["norm"] = lambda row: row.norm.capitalize()
-    columns["radius"] = lambda row: format_radius(row.eps)
+    if first.attack == CLEAN:
+        columns["attack"] = lambda row: "none"
+    else:
+        columns["radius"] = lambda row: format_radius(row.eps)
     if first.path is not None:
         columns["path"] = lambda row: str(row.path)
-    columns["clean"] = lambda row: percent(row.clean_accuracy)
-    columns["robust"] = lambda row: percent(row.robust_accuracy)
-    columns["95% interval"] = lambda row: _interval(row.interval, row.reliable)
+    figures = _figures(first.attack, first.measure, [row.clean_accuracy for row in rows])
+    columns |= {header: partial(_figure, name) for header, name in figures.items()}
+    columns["95% interval"] = lambda row: _interval(row.interval, row.reliable, row.is_black_box)
     if first.every_path_accuracy is not None:
         columns["every path"] = lambda row: percent(row.every_path_accuracy or 0)
     if first.unbalanced:
@@ -105,9 +138,8 @@ def _rows(title: str, rows: list[Row], summaries: list[Summary]) -> Grid:
     for group, summary in zip(by_attack(rows), summaries, strict=False):
         sections.append(lines(group))
         for name, label in _SPREAD.items():
-            cells = (
-                percent(getattr(s, name)) for s in (summary.clean_accuracy, summary.robust_accuracy)
-            )
+            cells = [percent(getattr(getattr(summary, each), name)) for each in figures.values()]
+            cells.append(caveat(all(row.reliable for row in group), False))
             line = [*[""] * list(columns).index("path"), label, *cells]
             sections[-1].append(line + [""] * (len(columns) - len(line)))
     return Grid(title, list(columns), sections or [lines(rows)])
@@ -116,10 +148,13 @@ def _rows(title: str, rows: list[Row], summaries: list[Summary]) -> Grid:
 def _comparison(entries: list[Entry], names: dict[str, str], unbalanced: bool) -> Grid:
     columns: dict[str, Callable[[Entry], str]] = {
         "model": lambda entry: names[entry.name],
-        "clean": lambda entry: percent(entry.clean_accuracy),
-        "robust": lambda entry: percent(entry.robust_accuracy),
-        "95% interval": lambda entry: _interval(entry.interval, entry.reliable),
     }
+    first = entries[0]
+    figures = _figures(first.attack.attack, first.measure, [e.clean_accuracy for e in entries])
+    columns |= {header: partial(_figure, name) for header, name in figures.items()}
+    columns["95% interval"] = lambda entry: _interval(
+        entry.interval, entry.reliable, entry.black_box
+    )
     if any(entry.over_seeds for entry in entries):
         columns["seeds sd"] = lambda entry: (
             percent(entry.over_seeds.std) if entry.over_seeds else ""
@@ -128,17 +163,33 @@ def _comparison(entries: list[Entry], names: dict[str, str], unbalanced: bool) -
         columns["balanced"] = lambda entry: percent(entry.balanced_robust_accuracy)
     if len(entries) > 1:
         columns["vs first"] = lambda e: f"{100 * e.difference.mean:+.2f}" if e.difference else ""
-        columns["p"] = _verdict
+        columns["p"] = _significance
     lines = [[cell(entry) for cell in columns.values()] for entry in entries]
     return Grid(attack_title(entries[0].attack), list(columns), [lines])
 
 
-def _interval(bounds: tuple[float, float], reliable: bool) -> str:
+def _figures(attack: str, measure: str, clean: list[float]) -> dict[str, str]:
+    """Return the headers of the main columns, and the fields that they show."""
+    if attack == CLEAN:
+        return {"clean" if measure == "accuracy" else "stability": "robust_accuracy"}
+    if measure == "accuracy":
+        return {"clean": "clean_accuracy", "robust": "robust_accuracy"}
+    # Only noise, or another path, can disagree with a clean answer.
+    return ({"clean": "clean_accuracy"} if min(clean) < 1 else {}) | {
+        "stability": "robust_accuracy"
+    }
+
+
+def _figure(name: str, of: Row | Entry) -> str:
+    return percent(getattr(of, name))
+
+
+def _interval(bounds: tuple[float, float], reliable: bool, black_box: bool) -> str:
     """An interval would lend weight to a figure that the attack does not vouch for."""
-    return interval(bounds) if reliable else "not reliable"
+    return caveat(reliable, black_box) or interval(bounds)
 
 
-def _verdict(entry: Entry) -> str:
+def _significance(entry: Entry) -> str:
     if entry.difference is None:
         return ""
     p_value = entry.difference.p_value

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from ompcli.core.files import output_path, replacing, write_text
 from ompcli.core.outputs import Guard
-from ompcli.core.results import AttackResult
+from ompcli.core.results import AttackResult, Entry
 from ompcli.core.text import printable_copy
+from ompcli.report.answers import main_entries
 from ompcli.report.marks import is_plot, is_report
 from ompcli.report.page import Gallery, html_page
 
@@ -31,18 +32,19 @@ class Outputs:
             guard.check_file(self.plot, "--plot", is_plot)
 
     def write(
-        self, result: AttackResult, command: str, galleries: Callable[[], list[Gallery]]
+        self, result: AttackResult, command: str, gallery: Callable[[Entry], Gallery]
     ) -> list[Path]:
         if not (self.report or self.plot):
             return []
-        from ompcli.report.plots import result_figures  # matplotlib is slow to import.
+        from ompcli.report.plots import result_plots  # matplotlib is slow to import.
 
+        galleries = [gallery(entry) for entry in main_entries(result)] if self.report else []
         result = printable_copy(result)
-        figures = result_figures(result)
+        plots = result_plots(result)
         if self.plot:
-            write_figure(next(iter(figures.values())), self.plot)
+            write_figure(plots[0].figure, self.plot)
         if self.report:
-            write_text(self.report, html_page(result, command, figures, galleries()))
+            write_text(self.report, html_page(result, command, plots, galleries))
         return [file for file in (self.report, self.plot) if file]
 
 

@@ -11,10 +11,13 @@ from PIL import Image
 
 from ompcli.core.results import AttackResult, CompareResult, TransferResult
 from ompcli.core.text import printable_copy
+from ompcli.report.answers import answer, main_entries
 from ompcli.report.grids import sheet
+from ompcli.report.paper import paper_table
+from ompcli.report.wording import attack_title, caveat, entry_names, gate_line, percent
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from ompcli.report.plots import Plot
 
 
 @dataclass(frozen=True)
@@ -23,20 +26,26 @@ class Example:
     """[C, H, W] in 0 to 1, as is `attacked`."""
     attacked: np.ndarray
     label: str
-    before: str
-    """The answer on the clean image."""
-    after: str
+    """The class that the clean image has, and got."""
+    prediction: str
+    source: str
+    """The file's name, or the image's place."""
+
+    @property
+    def largest_change(self) -> float:
+        return max(float(np.abs(self.attacked - self.clean).max()), 1e-12)
 
 
 @dataclass(frozen=True)
 class Gallery:
-    title: str
+    path: int | str | None
     examples: list[Example]
 
 
 def html_page(
-    result: AttackResult, command: str, figures: dict[str, "Figure"], galleries: list[Gallery]
+    result: AttackResult, command: str, plots: list["Plot"], galleries: list[Gallery]
 ) -> str:
+    """Return the page. There is a gallery for each of `main_entries`."""
     import jinja2
 
     from ompcli.report.figures import save
@@ -48,18 +57,35 @@ def html_page(
         trim_blocks=True,
         finalize=printable_copy,
     )
-    environment.filters |= {"picture": _picture, "change": _change}
+    environment.filters |= {
+        "picture": _picture,
+        "change": _change,
+        "percent": percent,
+        "attack_title": attack_title,
+    }
     first = result.results[0]
     titles = {CompareResult: "Comparison", TransferResult: f"Transfer from {first.source}"}
-    plots = []
-    for heading, figure in figures.items():
-        save(figure, png := io.BytesIO(), "png")
-        plots.append((heading, round(100 * figure.get_figwidth()), _data_url(png)))
+    drawn = []
+    for plot in plots:
+        save(plot.figure, png := io.BytesIO(), "png")
+        drawn.append((plot, round(100 * plot.figure.get_figwidth()), _data_url(png)))
+    names, main = entry_names(result), main_entries(result)
+    subject = "Attack on" if any(row.eps for row in result.results) else "Clean images for"
     return environment.get_template("page.html").render(
-        title=titles.get(type(result), f"Attack on {first.model}"),
+        title=titles.get(type(result), f"{subject} {first.name or first.model}"),
+        first=first,
+        names=names,
+        answers=[(names[entry.name], answer(entry, first)) for entry in main],
+        gate=result.gate and gate_line(result.gate),
+        has_paths=bool(result.summary),
+        plots=drawn,
+        table=paper_table(result),
+        main=main,
+        caveat=caveat,
+        galleries=[pair for pair in zip(main, galleries, strict=True) if pair[0].attack.eps],
+        is_random=any(row.noisy or row.path == "random" for row in result.results),
         sheet=sheet(result),
-        plots=plots,
-        galleries=galleries,
+        rows=len(result.results),
         command=command,
         versions=", ".join(f"{name} {version(name)}" for name in ("ompcli", "torch")),
     )
@@ -74,8 +100,7 @@ def _picture(pixels: np.ndarray) -> str:
 
 def _change(example: Example) -> np.ndarray:
     """Return the perturbation about mid-grey, magnified to fill the range."""
-    change = example.attacked - example.clean
-    return 0.5 + change / (2 * max(np.abs(change).max(), 1e-12))
+    return 0.5 + (example.attacked - example.clean) / (2 * example.largest_change)
 
 
 def _data_url(png: io.BytesIO) -> str:

@@ -18,7 +18,7 @@ from ompcli.core.results import (
     TrainResult,
 )
 from ompcli.report.grids import Grid, sheet
-from ompcli.report.wording import attack_title, interval, percent
+from ompcli.report.wording import attack_title, caveat, interval, percent
 
 _GRAPHS = {
     "deterministic": [],
@@ -72,7 +72,8 @@ def _attack(result: AttackResult) -> RenderableType:
     page = sheet(result)
     parts: list[RenderableType] = []
     for grid in page.grids:
-        parts += ["", *[Text(grid.title, "bold")] * bool(grid.title), _table(grid)]
+        parts += ["", Text(grid.title, "bold")] if grid.title else [""]
+        parts.append(_table(grid))
     written = [Text(f"Wrote {file}") for file in result.files]
     return Group(*parts, "", *(Text(line, "dim") for line in page.notes), *written)
 
@@ -109,10 +110,10 @@ def _train(result: TrainResult) -> RenderableType:
     else:
         table.add_row("clean", percent(clean[0]), f"{result.n:,}", "")
     table.add_row(
-        attack_title(pgd) + ", path 0" * (len(clean) > 1),
+        attack_title(pgd) + (", path 0" if len(clean) > 1 else ""),
         percent(pgd.robust_accuracy),
         f"{pgd.n:,}",
-        f"95% interval {interval(pgd.interval)}",
+        caveat(pgd.reliable, pgd.is_black_box) or f"95% interval {interval(pgd.interval)}",
     )
     lines = measure_lines(result.measures)
     if pgd.unbalanced:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ompcli.core.radius import format_radius
-from ompcli.core.results import Row
+from ompcli.core.results import CLEAN, AttackResult, Gate, Row
 from ompcli.core.specs import AttackSpec
 
 _PROTOCOLS = {"default": "", "madry": ", Madry et al.'s protocol"}
@@ -26,21 +26,64 @@ def short_names(names: Sequence[str]) -> dict[str, str]:
     return short if len(set(short.values())) == len(short) else {name: name for name in names}
 
 
+def model_names(rows: Sequence[Row]) -> dict[str, str]:
+    """Return what tables call each model: its --name, or a short one."""
+    chosen = {row.model: row.name for row in rows if row.name}
+    return short_names([row.model for row in rows]) | chosen
+
+
+def entry_names(result: AttackResult) -> dict[str, str]:
+    names = [entry.name for entry in result.entries]
+    return {name: name for name in names} if result.results[0].name else short_names(names)
+
+
+def images_scored(row: Row) -> str:
+    noun = "image" if row.n == 1 else "images"
+    if row.measure == "stability":
+        return f"{row.n:,} unlabelled {noun} of {row.data}"
+    return f"{row.n:,} {row.data} {row.split} {noun}"
+
+
+def caveat(reliable: bool, black_box: bool) -> str:
+    """Return what a cell must say of a figure that may be far too high, or nothing."""
+    if not reliable:
+        return "not reliable"
+    return "black-box" if black_box else ""
+
+
+def row_title(row: Row) -> str:
+    path = "" if row.path is None else f", path {row.path}"
+    return f"{row.name or row.model}{path} ({attack_title(row)})"
+
+
+def gate_line(gate: Gate) -> str:
+    if gate.passed:
+        return f"Passed --fail-under: every row is at {gate.fail_under:g}% or more."
+    more = f", and {len(gate.failures) - 1} more failed" if len(gate.failures) > 1 else ""
+    return f"Failed --fail-under {gate.fail_under:g}: {gate.failures[0]}{more}."
+
+
 def attack_name(spec: AttackSpec) -> str:
     # Results of formats 1 and 2 have no title. Of those, only a run's PGD is ever shown.
     return spec.title or f"margin PGD-{spec.steps}"
 
 
 def attack_title(spec: AttackSpec, radius: bool = True) -> str:
+    if spec.attack == CLEAN:
+        return CLEAN
     size = f" {format_radius(spec.eps)}" if radius else ""
+    return f"{attack_name(spec)} {spec.norm.capitalize()}{size}{attack_terms(spec)}"
+
+
+def attack_terms(spec: AttackSpec) -> str:
+    """Return what follows an attack's name and radius: its target and its protocol."""
     target = "" if spec.target_name is None else f", towards {spec.target_name}"
-    paper = _PROTOCOLS.get(spec.protocol, f", the {spec.protocol.upper()} paper's protocol")
-    return f"{attack_name(spec)} {spec.norm.capitalize()}{size}{target}{paper}"
+    return target + _PROTOCOLS.get(spec.protocol, f", the {spec.protocol.upper()} paper's protocol")
 
 
 def _findings(rows: Sequence[Row]) -> list[str]:
     """Return what each figure is worth: a few sentences for each model and attack."""
-    names, groups, lines = short_names([row.model for row in rows]), defaultdict(list), []
+    names, groups, lines = model_names(rows), defaultdict(list), []
     for row in rows:
         groups[row.model, attack_title(row, radius=False)].append(row)
     for (model, title), group in groups.items():
@@ -110,17 +153,23 @@ def _each_alone(rows: Sequence[Row], names: dict[str, str]) -> list[str]:
 def notes(rows: Sequence[Row]) -> list[str]:
     """Return what a reader needs beside a table of these rows."""
     first = rows[0]
-    lines = [f"{attack_title(row, radius=False)}: {row.method}." for row in rows]
+    lines = [
+        f"{attack_title(row, radius=False)}: {row.method}." for row in rows if row.attack != CLEAN
+    ]
+    if first.measure == "stability":
+        lines.append(
+            "Stability: the share of images whose answer the attack did not change. There are no "
+            "labels, so a stable answer may be a wrong one."
+        )
     lines.append(
-        f"Percent of {first.n:,} {first.data} {first.split} images, seed {first.seed}. "
-        "Intervals are over images."
+        f"Percent of {images_scored(first)}, seed {first.seed}. Intervals are over images."
     )
     lines += [f"Left out {count:,} images that {why}." for why, count in first.left_out.items()]
-    if first.source:
+    if first.source and first.attack != CLEAN:
         paths = {row.source_path for row in rows} - {None}
         where = f", path {paths.pop()}" if len(paths) == 1 else ""
         lines.append(f"The images were made on {first.source}{where}.")
-    if any(row.mode == "all" for row in rows):
+    if any(row.mode == "all" and row.eps for row in rows):
         lines.append("One perturbation per image attacks all paths at once.")
     if any(row.path == "random" for row in rows):
         lines.append(
@@ -144,18 +193,19 @@ def notes(rows: Sequence[Row]) -> list[str]:
     if first.eight_bit:
         lines.append("The images were rounded to 8 bits before they were scored.")
     if any(row.eps > 0 for row in rows):
-        lines.append("This is an upper bound on robust accuracy, not a proof of it.")
+        what = "robust accuracy" if first.measure == "accuracy" else "stability"
+        lines.append(f"This is an upper bound on {what}, not a proof of it.")
     if all(row.protocol != "default" for row in rows) and not first.source:
         lines.append("A paper's protocol can overstate robustness: drop --protocol to check.")
     return list(dict.fromkeys(lines))
 
 
 def _noise(row: Row) -> str:
-    scored = f"A random model's accuracy is its mean over {row.draws} fresh draws"
-    if row.source or row.attack == "autoattack":
+    scored = f"A random model's {row.measure} is its mean over {row.draws} fresh draws"
+    if row.source or row.attack in ("autoattack", CLEAN):
         return f"{scored}."
     if not row.gradient_draws:
-        return f"{scored}; the attack attacked at its noise-free logits."
+        return f"{scored}; the attack aimed at its noise-free logits."
     if row.protocol == "default":
         return f"{scored}; a gradient is the mean of {row.gradient_draws} (EOT)."
     return f"{scored}; under the paper's protocol, EOT takes {row.gradient_draws}."
@@ -163,9 +213,10 @@ def _noise(row: Row) -> str:
 
 def _zero_gradients(rows: Sequence[Row]) -> list[str]:
     names = short_names([row.source or row.model for row in rows])
+    names |= {row.model: row.name for row in rows if row.name and not row.source}
     most: dict[str, int] = {}
     for row in rows:
-        where = f" on {names[row.source or row.model]}" * (len(names) > 1)
+        where = f" on {names[row.source or row.model]}" if len(names) > 1 else ""
         key = attack_name(row) + where
         most[key] = max(most.get(key, 0), row.zero_gradients)
     return [
