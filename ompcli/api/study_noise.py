@@ -17,7 +17,7 @@ from ompcli.core.options import CommonOptions, complete
 from ompcli.core.outputs import Guard
 from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.results import NoisePanel, NoiseStudy
-from ompcli.data.holdout import record_files
+from ompcli.data.holdout import record_files, split_digests
 from ompcli.data.split import Split
 from ompcli.defences.wca import Wca, alignment
 from ompcli.evaluation.clean import clean_accuracies, clean_logits
@@ -59,7 +59,7 @@ def study_noise(
     Guard(loaded.inputs(options["data"]), overwrite).check_file(file, "--out", is_plot)
     load = partial(loaded.load_data, options["data"], limit=options["limit"] or 2000, seed=seed)
     splits = [load("train", pixel_max=options["pixel_max"])]
-    seen = record_files(splits[0].taken_files(), loaded.training_files())
+    seen = record_files(split_digests(splits[0]), loaded.training_files())
     splits.append(load("test", pixel_max=options["pixel_max"], trained_on=[seen]))
     progress(Note(f"Model: {loaded.describe()}"))
     body = AttackedModel(classifier(loaded.net, 0)[:-1].to(device), device, options["batch_size"])
