@@ -16,7 +16,6 @@ from ompcli.data import load_split
 from ompcli.data.split import Split
 from ompcli.evaluation.paired import differences, tango_interval
 from ompcli.store.folder import save_folder
-from ompcli.store.model import TorchModel
 from ompcli.store.resolve import resolve
 
 QUICK = {"fgsm": "8/255", "limit": 20, "path": 0}
@@ -80,11 +79,11 @@ def test_adding_a_model_costs_that_model(monkeypatch):
     assert kept(OMP) == [False]
     first = ompcli.compare(OMP, WCA, **QUICK)
     assert [row.kept for row in first.results] == [True, False]
-    monkeypatch.setattr("ompcli.api.compare.evaluate", None)
+    monkeypatch.setattr("ompcli.evaluation.runner._Job.attack", None)
     assert ompcli.compare(OMP, WCA, **QUICK).entries == first.entries
 
 
-def test_whatever_could_change_a_result_is_in_its_key(monkeypatch):
+def test_whatever_could_change_a_result_is_in_its_key():
     save_model(Path("model"))
     data = {"data": write_npz("data.npz")}
     assert kept("model", **data) + kept("model", **data) == [False, True]
@@ -98,8 +97,12 @@ def test_whatever_could_change_a_result_is_in_its_key(monkeypatch):
     for file in Path(".cache/results").iterdir():
         file.write_text("{")
     assert kept("model", **data) == [False]
-    monkeypatch.setattr(TorchModel, "fingerprint", lambda self: None)
-    assert kept("model", **data) + kept("model", **data) == [False, False]
+    assert kept("model", **data) == [True]
+    Path("own.py").write_text(
+        "from torch import nn\n"
+        "def net(): return nn.Sequential(nn.AdaptiveAvgPool2d((1, 3)), nn.Flatten())"
+    )
+    assert kept("own.py:net", **data) + kept("own.py:net", **data) == [False, False]
 
 
 class Page(HTMLParser):
@@ -145,7 +148,7 @@ def test_names_stay_text(cli, tiny):
     "line", [f"attack {OMP} --path 1", f"transfer {OMP} {WCA}", f"compare {WCA} {OMP}"]
 )
 def test_a_report_stands_alone_and_reproduces_itself(line, cli):
-    rows = cli(f"{line} --fgsm 2,8/255 --limit 10 --report out.html --json").json["results"]
+    rows = cli(f"{line} --fgsm 2,64/255 --limit 40 --report out.html --json").json["results"]
     page = Page("out.html")
     assert len(page.sources) > 24
     assert all(source.startswith("data:image/png") for source in page.sources)

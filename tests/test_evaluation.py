@@ -7,6 +7,7 @@ from scipy import stats
 
 import ompcli
 from helpers import OMP, sample
+from ompcli.data.classes import numbered_classes
 from ompcli.evaluation.scores import figures, wilson_interval
 
 
@@ -23,11 +24,13 @@ def test_the_interval_is_scipys(hits, count):
 
 def test_one_answer_for_everything_is_shown_up():
     labels = torch.tensor([0] * 90 + [1] * 10)
-    row = figures(labels == 0, labels == 0, labels, 2)
+    row = figures(labels == 0, labels == 0, labels, "ab")
     assert (row["robust_accuracy"], row["majority_share"]) == (0.9, 0.9)
     assert row["balanced_robust_accuracy"] == 0.5
     assert row["unbalanced"]
-    assert not figures(torch.ones(100), torch.ones(100), sample(100).labels, 10)["unbalanced"]
+    assert not figures(torch.ones(100), torch.ones(100), sample(100).labels, numbered_classes(10))[
+        "unbalanced"
+    ]
 
 
 def test_each_path_is_attacked_as_it_would_be_alone(omp_a, device):
@@ -86,7 +89,9 @@ def test_saved_images_give_the_rows_figures():
 def test_even_classes_are_balanced_however_many_the_model_has(classes):
     for each in (3, 50):
         labels = torch.arange(4).repeat(each)
-        assert not figures(labels >= 0, labels >= 0, labels, classes)["unbalanced"]
+        assert not figures(labels >= 0, labels >= 0, labels, numbered_classes(classes))[
+            "unbalanced"
+        ]
 
 
 def test_accuracy_near_chance_is_called_a_slip(cli):

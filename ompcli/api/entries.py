@@ -20,11 +20,12 @@ def entries(
     found: dict[AttackSpec, dict[str, list[Outcome]]] = defaultdict(lambda: defaultdict(list))
     for outcome in outcomes:
         found[outcome.spec][outcome.row.model].append(outcome)
-    return [
-        entry
-        for spec, runs in found.items()
-        for entry in _column([[runs[m] for m in g] for g in groups if g[0] in runs], spec, test)
-    ]
+    table = []
+    for spec, runs in found.items():
+        # A model without gradients meets another attack, and so has a column of its own.
+        met = [[runs[name] for name in group] for group in groups if group[0] in runs]
+        table += _column(met, spec, test and groups[0][0] in runs)
+    return table
 
 
 def _column(groups: list[list[list[Outcome]]], spec: AttackSpec, test: bool) -> list[Entry]:

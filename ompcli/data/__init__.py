@@ -22,6 +22,7 @@ from ompcli.data.classes import (
     some_classes,
     sorted_classes,
 )
+from ompcli.data.columns import check_spellings
 from ompcli.data.folders import list_images
 from ompcli.data.holdout import file_digests, training_rows, unseen_rows
 from ompcli.data.layouts import find_images
@@ -251,6 +252,8 @@ def _by_name(
             )
         return torch.zeros(count, dtype=torch.int64), model.classes
     if model is None:
+        if listing.table:
+            check_spellings(names, listing.table)
         by_text = tuple(sorted(set(names))) if request.format_2 else ()
         classes = by_text or listing.class_order or sorted_classes(names, data)
     elif order := assumed_order(model.classes, [*names, *listing.other_names], listing.class_order):

@@ -115,7 +115,8 @@ class Arrays:
         if labels and given:
             raise InputError(f"{path} has labels of its own: drop --labels")
         if labels and labels.suffix.lower() == ".npy":
-            given = {kind: _Array(labels, None)}
+            array = _Array(labels, None)
+            given = {} if array.header().dtype.kind in "US" else {kind: array}
         for each, array in given.items():
             _check_labels(array, arrays.get((each, "x")), each)
         found = {each: _read_labels(array) for each, array in given.items()}
@@ -126,11 +127,15 @@ class Arrays:
         """The labels that occur in the whole file, in order."""
 
     def _listed(self, file: Path, kind: str | None) -> dict[str | None, Tensor]:
-        names = read_label_list(file, self.count)
+        if file.suffix.lower() == ".npy":
+            with _reading(file):
+                names = np.load(file, mmap_mode="r").astype(str).ravel().tolist()
+        else:
+            names = read_label_list(file, self.count)
         if len(names) != self.count:
             raise InputError(
                 f"{self._name} has {self.count} images and {file} {len(names)} labels: give one "
-                "per image, a line each"
+                "per image"
             )
         if numbers := class_numbers(names):
             return {kind: to_labels(np.array(numbers), str(file))}

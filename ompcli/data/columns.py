@@ -1,7 +1,8 @@
 """What the columns of a table of images mean, in a text file and in Parquet alike."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ompcli.core.errors import InputError
@@ -18,6 +19,9 @@ LABEL = (
 )  # fmt: skip
 SPLIT = ("split", "set", "subset", "dataset", "datasets", "partition", "usage", "phase")
 _ROW_NUMBERS = ("", "unnamed0", "index", "indexlevel0")
+_WHOLE = re.compile(r"-?\d+([.,]0{1,2}|([.,]\d+)?[eE]\+?\d{1,2})")
+_MISSING = re.compile(r"nan|null|#?n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+"""What pandas, a database or a spreadsheet writes in place of a value."""
 
 
 def find_column(headers: Sequence[str], names: Sequence[str]) -> int | None:
@@ -48,8 +52,22 @@ def label_column(headers: Sequence[str], image: int, file: Path) -> int | None:
 
 
 def class_name(cell: object) -> str:
-    """Return a label as text. A spreadsheet may have written 3 as 3.0, or as 3,00."""
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(str(cell).split()))
+    """Return a label as text, or "" for none. A spreadsheet may write 3 as 3.0, 3,00 or 3E+00."""
+    text = " ".join(unicodedata.normalize("NFC", str(cell)).split())
+    if text.isdecimal():
+        return unicodedata.normalize("NFKC", text)
+    if _WHOLE.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
+        return str(int(number))
+    return "" if _MISSING.fullmatch(text) else text
+
+
+def check_spellings(names: Iterable[str], file: Path) -> None:
+    """Refuse labels such as cat and Cat, which would become two classes. Letters may be."""
+    seen: dict[str, str] = {}
+    for name in sorted(set(names)):
+        key = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if len(key) > 1 and (other := seen.setdefault(key, name)) != name:
+            raise InputError(f"{file} has the labels '{other}' and '{name}': spell a class one way")
 
 
 def rows_of_part(splits: Sequence[str], part: str, file: Path) -> tuple[list[int], bool]:

@@ -75,6 +75,8 @@ def list_table(file: Path, part: str | None, folder: Path | None = None) -> List
     rows, is_split = rows_of_part(splits, part, file) if part else (list(range(len(paths))), False)
     files, labelled = [], dict[Path, int]()
     for row in rows:
+        if not paths[row]:
+            raise InputError(f"line {numbers[row]} of {file} names no image: remove the line")
         if not (found := places.find(paths[row], splits[row])):
             raise InputError(
                 f"line {numbers[row]} of {file} names '{paths[row]}', and there is no such image "
@@ -101,14 +103,19 @@ def list_table(file: Path, part: str | None, folder: Path | None = None) -> List
 def read_label_list(file: Path, count: int) -> list[str]:
     """Return the labels of `count` images in a row, from a table or from a label a line."""
     text = read_text(file)
+    lines, column = list(_lines(text, "\t")), 0
     for delimiter in _DELIMITERS[:-1]:
-        lines = [cells for _, cells in _lines(text, delimiter)]
-        if len(lines) > 1 and len(lines[0]) > 1 and find_column(lines[0], LABEL) is not None:
-            column = find_column(lines[0], LABEL) or 0
-            return [class_name("".join(cells[column : column + 1])) for cells in lines[1:]]
-    names = [class_name(cells[0]) for _, cells in _lines(text, "\t")]
-    has_header = len(names) == count + 1 and find_column(names[:1], LABEL) is not None
-    return names[1:] if has_header else names
+        table = list(_lines(text, delimiter))
+        found = [find_column(cells, LABEL) for _, cells in table[:_FIRST_ROWS]]
+        starts = [n for n, place in enumerate(found) if place is not None]
+        # In a bare list, "class" or "y" may be a label like any other.
+        if starts and (len(table[starts[0]][1]) > 1 or len(table) > count):
+            lines, column = table[starts[0] + 1 :], found[starts[0]] or 0
+            break
+    names = [class_name("".join(cells[column : column + 1])) for _, cells in lines]
+    if "" in names:
+        raise InputError(f"line {lines[names.index('')][0]} of {file} has no label: add it")
+    return names
 
 
 class _Places:
@@ -224,26 +231,28 @@ def _reading(
             if cell and _has_suffix(cell) == by_suffix and places.has(cell)
         ]
         if columns and find_column(cells, IMAGE) not in columns:
-            return _with_header(file, delimiter, lines[: place + 1], columns)
+            return _with_header(file, delimiter, lines, place, columns)
     return None
 
 
-def _with_header(file: Path, delimiter: str, lines: Sequence[_Line], columns: list[int]) -> _Layout:
-    """Return the layout of a table whose last line here has an image in these columns."""
-    first, width = len(lines) - 1, len(lines[-1][1])
+def _with_header(
+    file: Path, delimiter: str, lines: Sequence[_Line], first: int, columns: list[int]
+) -> _Layout:
+    """Return the layout of a table whose line `first` has an image in these columns."""
+    width = len(lines[first][1])
+    used = [any(any(cells[n : n + 1]) for _, cells in lines[first:]) for n in range(width)]
     # Lines above it may be data too, whose files are missing.
     while first and any(map(_has_suffix, lines[first - 1][1][columns[0] : columns[0] + 1])):
         first -= 1
-    filled = sum(map(bool, lines[-1][1]))
-    above = [n for n in range(first) if sum(map(bool, lines[n][1])) >= min(2, filled)]
+    above = [n for n in range(first) if sum(map(bool, lines[n][1])) >= min(2, sum(used))]
     known = [n for n in above if find_column(lines[n][1], (*IMAGE, *LABEL)) is not None]
     if above and (known or len(lines[above[-1]][1]) == width):
         number, headers = lines[(known or above)[-1]]
-        headers, start = headers + [""] * (width - len(headers)), number + 1
+        headers, start = headers + [""] * (columns[-1] + 1 - len(headers)), number + 1
     elif file.name == "val_annotations.txt":
         headers, start = _TINY_IMAGENET, lines[first][0]
     else:
-        headers = [f"column {n + 1}" if cell else "" for n, cell in enumerate(lines[-1][1])]
+        headers = [f"column {n + 1}" if is_used else "" for n, is_used in enumerate(used)]
         start = lines[first][0]
     columns = [column for column in columns if column != find_column(headers, LABEL)] or columns
     image = columns[find_column([headers[column] for column in columns], IMAGE) or 0]

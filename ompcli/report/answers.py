@@ -11,10 +11,12 @@ def main_entries(result: AttackResult) -> list[Entry]:
     groups = defaultdict(list)
     for entry in result.entries:
         groups[entry.name, entry.attack.norm].append(entry)
-    return [
+    names = list(dict.fromkeys(entry.name for entry in result.entries))
+    lowest = [
         min(group, key=lambda entry: (-entry.attack.eps, entry.robust_accuracy))
         for group in groups.values()
     ]
+    return sorted(lowest, key=lambda entry: names.index(entry.name))
 
 
 def answer(entry: Entry, first: Row) -> str:

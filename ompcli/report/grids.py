@@ -161,7 +161,7 @@ def _comparison(entries: list[Entry], names: dict[str, str], unbalanced: bool) -
         )
     if unbalanced:
         columns["balanced"] = lambda entry: percent(entry.balanced_robust_accuracy)
-    if len(entries) > 1:
+    if any(entry.difference for entry in entries):
         columns["vs first"] = lambda e: f"{100 * e.difference.mean:+.2f}" if e.difference else ""
         columns["p"] = _significance
     lines = [[cell(entry) for cell in columns.values()] for entry in entries]

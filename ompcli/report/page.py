@@ -55,7 +55,8 @@ def html_page(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
-        finalize=printable_copy,
+        # A macro's output is finished markup.
+        finalize=lambda value: value if hasattr(value, "__html__") else printable_copy(value),
     )
     environment.filters |= {
         "picture": _picture,
@@ -70,7 +71,7 @@ def html_page(
         save(plot.figure, png := io.BytesIO(), "png")
         drawn.append((plot, round(100 * plot.figure.get_figwidth()), _data_url(png)))
     names, main = entry_names(result), main_entries(result)
-    subject = "Attack on" if any(row.eps for row in result.results) else "Clean images for"
+    subject = "Attack on" if any(row.eps for row in result.results) else f"Clean {first.measure} of"
     return environment.get_template("page.html").render(
         title=titles.get(type(result), f"{subject} {first.name or first.model}"),
         first=first,
