@@ -73,7 +73,7 @@ def list_table(file: Path, part: str | None, folder: Path | None = None) -> List
         if label is not None:
             names.append(_label(cells, label, headers))
     rows, is_split = rows_of_part(splits, part, file) if part else (list(range(len(paths))), False)
-    files, labelled = [], dict[Path, int]()
+    files, labelled = [], dict[str, int]()
     for row in rows:
         if not paths[row]:
             raise InputError(f"line {numbers[row]} of {file} names no image: remove the line")
@@ -85,7 +85,7 @@ def list_table(file: Path, part: str | None, folder: Path | None = None) -> List
         files.append(found)
         if names and not names[row]:
             raise InputError(f"line {numbers[row]} of {file} has no label: add it, or remove it")
-        if names and names[first := labelled.setdefault(found, row)] != names[row]:
+        if names and names[first := labelled.setdefault(str(found), row)] != names[row]:
             raise InputError(
                 f"lines {numbers[first]} and {numbers[row]} of {file} give {paths[row]} different "
                 "labels: keep one"
