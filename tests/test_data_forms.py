@@ -177,6 +177,11 @@ def test_labels_under_an_unknown_key_are_not_passed_over():
     np.savez("data.npz", x_test=PIXELS, truth=LABELS)
     with pytest.raises(InputError, match="holds x_test, truth"):
         load_split("data.npz", "test", model=NAMED, unlabelled=True)
+    np.savez("data.npz", x_test=PIXELS, y=LABELS)
+    with pytest.raises(InputError, match="holds x_test, y"):
+        load_split("data.npz", "test", model=NAMED, unlabelled=True)
+    np.savez("data.npz", x_test=PIXELS[:6], y_test=LABELS[:6], labels=NAMES)
+    check("data.npz")
 
 
 def test_the_model_decides_the_channels():
@@ -245,6 +250,9 @@ def test_training_holds_images_out_and_evaluation_knows_them(form):
     (row,) = ompcli.attack(trained.run, clean=True).results
     assert 0 < row.n == trained.n == 30 - count
     assert (row.measure, row.left_out) == ("accuracy", {"the model was trained on": count})
+    other = save_model(Path("other"), shape=(3, 28, 28), classes=3)
+    rows = ompcli.compare(other, trained.run, clean=True).results
+    assert [(each.measure, each.n) for each in rows] == [("accuracy", row.n)] * 2
     assert str(Path.cwd()) not in (trained.run / "config.json").read_text()
 
 

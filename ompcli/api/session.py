@@ -132,6 +132,7 @@ class Session:
         names = naming_model(models).config.classes
         order = class_order(names, model.config.classes)
         assert order is not None
+        own_labels = (each.own_labels() for each in models if each.own_data == self._data)
         split = model.load_data(
             data,
             options["split"],
@@ -140,7 +141,7 @@ class Session:
             options["pixel_max"],
             classes=tuple(names[place] for place in order),
             trained_on=(_with_history(each).training_files() for each in models),
-            labels=options["labels"],
+            labels=options["labels"] or next(filter(None, own_labels), None),
             unlabelled=True,
         )
         lists_answers = self._per_image is not None and self._fail_under is None

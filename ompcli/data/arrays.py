@@ -96,7 +96,8 @@ class Arrays:
     def __init__(self, path: Path, part: str, labels: Path | None = None) -> None:
         arrays = _arrays_in(path)
         kind, self.is_split = choose_split({kind for kind, _ in arrays}, part)
-        is_sure = labels or (kind, "y") in arrays or all(role for _, role in arrays)
+        # An array that belongs to no images may be the labels, under a name that is not known.
+        is_sure = labels or (kind, "y") in arrays or all((k, "x") in arrays for k, _ in arrays)
         if (kind, "x") not in arrays or not is_sure:
             held = ", ".join(array.key or "" for array in arrays.values()) or "nothing"
             raise InputError(f"{path} needs the arrays x_{part} and y_{part}, and holds {held}")
@@ -111,7 +112,7 @@ class Arrays:
             raise InputError(f"{self._name} has images of over 256 MB each: shrink them")
         self.names: list[str] | None = None
         """Each image's class, where --labels has names."""
-        given = {k: array for (k, role), array in arrays.items() if role == "y"}
+        given = {k: array for (k, role), array in arrays.items() if role == "y" and (k or not kind)}
         if labels and given:
             raise InputError(f"{path} has labels of its own: drop --labels")
         if labels and labels.suffix.lower() == ".npy":

@@ -85,8 +85,14 @@ class ChunkResult:
         if self.images is not None and smaller.images is not None:
             self.images[lower] = smaller.images[lower]
 
-    def thin_examples(self, earlier: "ChunkResult") -> None:
-        """Keep, with the last chunk's, only the examples that will be shown, and take them over."""
+    def drop_spare_examples(self, earlier: "ChunkResult") -> None:
+        """Drop those that add nothing to the last chunk's, so that the cache does not hold them."""
+        for theirs, ours in zip(earlier.examples, self.examples, strict=True):
+            shown = {each["index"] for each in thinned(theirs + ours)}
+            ours[:] = [each for each in ours if each["index"] in shown]
+
+    def take_examples(self, earlier: "ChunkResult") -> None:
+        """Take over the last chunk's examples, and keep the few that will be shown."""
         pairs = zip(earlier.examples, self.examples, strict=True)
         self.examples = [thinned(theirs + ours) for theirs, ours in pairs]
         earlier.examples = [[] for _ in earlier.examples]

@@ -96,6 +96,9 @@ def evaluate(
                 report = partial(job.report, rows.start + number * width, width, len(split))
                 results = job.attack(group, report)
                 computed.update(group)
+                for place, path in enumerate(results if rows.start else []):
+                    for spec, result in zip(group, path, strict=True):
+                        result.drop_spare_examples(parts[spec][place][-1])
                 if store and stores:
                     store.keep(group, rows, results)
             elif rows.start == 0 and cache == "resume":
@@ -107,7 +110,7 @@ def evaluate(
                 if on_disk is not None and result.images is not None:
                     on_disk[rows], result.images = result.images, None
                 if earlier := parts[spec][place]:
-                    result.thin_examples(earlier[-1])
+                    result.take_examples(earlier[-1])
                 earlier.append(result)
     if store and (cache == "resume" or not store.lasts):
         store.clear()

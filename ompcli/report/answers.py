@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from ompcli.core.results import AttackResult, Entry, Row
-from ompcli.report.wording import attack_title, caveat, images_scored, interval
+from ompcli.report.wording import attack_title, caveat, images_scored, interval, stable_images
 
 
 def main_entries(result: AttackResult) -> list[Entry]:
@@ -29,8 +29,7 @@ def answer(entry: Entry, first: Row) -> str:
     under = f" under {attack_title(entry.attack)}" if entry.attack.eps else ", with no attack"
     if entry.measure == "stability":
         return (
-            f"has a stability of {figure}{under} ({bounds}): that share of "
-            f"{images_scored(first)} keep their clean answer."
+            f"has a stability of {figure}{under} ({bounds}): the share of {stable_images(first)}."
         )
     if not entry.attack.eps:
         return f"is right on {figure} of {images_scored(first)}{under} ({bounds})."

@@ -36,7 +36,9 @@ def _inspection(result: Inspection) -> RenderableType:
     )
     parts += [*map(Text, measure_lines(result.measures)), ""]
     parts += [Text(f"The features{where} under attack", "bold"), layers, "", Text(note, "dim")]
-    return Group(*parts, *[Text(f"Wrote {result.file}")] * bool(result.file))
+    if result.file:
+        parts.append(Text(f"Wrote {result.file}"))
+    return Group(*parts)
 
 
 @render.register

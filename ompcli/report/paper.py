@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ompcli.core.results import CLEAN, AttackResult, Entry
 from ompcli.core.specs import AttackSpec
-from ompcli.report.wording import caveat, entry_names, images_scored, percent
+from ompcli.report.wording import caveat, entry_names, images_scored, percent, stable_images
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _cell(entry: Entry | None) -> str:
 def _caption(result: AttackResult, is_attacked: bool) -> str:
     first = result.results[0]
     if first.measure == "stability":
-        what = f"Stability (%): the share of {images_scored(first)} that keep their clean answer"
+        what = f"Stability (%): the share of {stable_images(first)}"
     else:
         what = f"Accuracy (%) on {images_scored(first)}"
     means = []

@@ -94,7 +94,7 @@ def feature_figure(images: Sequence[np.ndarray], maps: Sequence[np.ndarray]) -> 
             # One scale for both lines, so that a change is seen as one.
             both = np.stack([each[image, channel] for each in maps])
             axes.imshow(both[attacked], vmin=both.min(), vmax=both.max())
-            axes.set_title(f"channel {channel}" * (line == 0), size=9)
+            axes.set_title(f"channel {channel}" if line == 0 else "", size=9)
         for axes in grid:
             axes.set(xticks=[], yticks=[])
     return figure

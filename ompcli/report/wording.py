@@ -44,6 +44,13 @@ def images_scored(row: Row) -> str:
     return f"{row.n:,} {row.data} {row.split} {noun}"
 
 
+def stable_images(row: Row) -> str:
+    """Return the images that stability counts, as what follows "the share of"."""
+    if row.target_name is None:
+        return f"{images_scored(row)} that keep their clean answer"
+    return f"{images_scored(row)} whose answer is not changed to {row.target_name}"
+
+
 def caveat(reliable: bool, black_box: bool) -> str:
     """Return what a cell must say of a figure that may be far too high, or nothing."""
     if not reliable:
@@ -158,8 +165,7 @@ def notes(rows: Sequence[Row]) -> list[str]:
     ]
     if first.measure == "stability":
         lines.append(
-            "Stability: the share of images whose answer the attack did not change. There are no "
-            "labels, so a stable answer may be a wrong one."
+            f"Stability: the share of {stable_images(first)}. A stable answer may be a wrong one."
         )
     lines.append(
         f"Percent of {images_scored(first)}, seed {first.seed}. Intervals are over images."
