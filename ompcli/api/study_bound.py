@@ -72,14 +72,14 @@ def bound_point(noisy: NoisyModel, split: Split, eps: float, seed: int) -> Bound
     """Return the measured gap and its bound at one radius, as means over the images."""
     # Every step on every image: stopping early would understate how far the logits can move.
     spec, gaps, bounds = default_pgd(eps).model_copy(update={"keep": "last"}), [], []
-    for _, pool in chunks(noisy, split):
-        verdict = attack_once(noisy, pool, spec, seed)
-        before, after = verdict.clean_logits, verdict.logits
+    for _, chunk in chunks(noisy, split):
+        found = attack_once(noisy, chunk, spec, seed)
+        before, after = found.clean_logits, found.logits
         clean, robust = (
-            chances(noisy, pool, verdict.images, logits, seed, _DRAWS) for logits in (before, after)
+            chances(noisy, chunk, found.images, logits, seed, _DRAWS) for logits in (before, after)
         )
         gaps.append((clean - robust)[0])
-        bounds.append(_bound(after[0] - before[0], pool.labels, noisy.deviations[0]))
+        bounds.append(_bound(after[0] - before[0], chunk.labels, noisy.deviations[0]))
     gap, bound = (torch.cat(parts).mean().item() for parts in (gaps, bounds))
     return BoundPoint(eps=eps, gap=gap, bound=bound)
 

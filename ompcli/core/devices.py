@@ -11,7 +11,7 @@ from ompcli.core import distributed
 from ompcli.core.errors import InputError, unknown
 
 with_gradients = torch.inference_mode(False)
-"""Decorates a public function. In its caller's inference mode, every attack would be blind."""
+"""Decorates a public function. In its caller's inference mode, no attack would have a gradient."""
 
 
 def pick_device(name: str) -> torch.device:

@@ -241,7 +241,7 @@ def command_line(command: str, arguments: Sequence[str], options: Mapping[str, A
     words = ["ompcli", command, *arguments]
     for name, value in sorted(given(options).items()):
         if isinstance(value, bool):
-            words += [flag(name)] * value
+            words += [flag(name)] if value else []
             continue
         for item in value if isinstance(value, list | tuple) else [value]:
             is_radius = name in ("eps", "step_size", *registry.attacks()) and isinstance(

@@ -1,1 +1,1 @@
-"""The judge, and the jobs that measure models."""
+"""Runs attacks over a split, and turns their results into rows and statistics."""

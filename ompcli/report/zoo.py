@@ -45,10 +45,9 @@ def _place(entry: ZooEntry) -> str:
 @render.register
 def _show(entry: ZooEntry) -> RenderableType:
     source = entry.source
+    paths = f", {entry.paths} paths" if entry.paths else ""
     facts = {
-        "Network": ", ".join(
-            [entry.arch, entry.defence] + [f"{entry.paths} paths"] * bool(entry.paths)
-        ),
+        "Network": f"{entry.arch}, {entry.defence}{paths}",
         "Data": entry.data,
         "Recipe": entry.recipe,
         "Size": entry.bytes and f"{entry.bytes / 1e6:.1f} MB",
@@ -61,11 +60,13 @@ def _show(entry: ZooEntry) -> RenderableType:
         ("Reported by the paper", entry.reported),
         ("Measured", entry.measured),
     ):
-        lines += [Text(""), Text(heading, "bold")] * bool(figures)
+        if figures:
+            lines += [Text(""), Text(heading, "bold")]
         for figure in figures:
             images = f", {figure.n:,} images" if figure.n else ""
             lines.append(Text(f"{percent(figure.accuracy):>6}%  {figure.title()}{images}"))
-            lines += [Text(f"         {figure.command}", "dim")] * bool(figure.command)
+            if figure.command:
+                lines.append(Text(f"         {figure.command}", "dim"))
     return Group(*lines)
 
 
