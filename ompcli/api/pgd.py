@@ -1,7 +1,6 @@
 """ompcli.pgd: adversarial images for the caller's own training loop."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from weakref import WeakSet
 
 import torch
@@ -17,6 +16,8 @@ from ompcli.core.draws import StreamDraws
 from ompcli.core.errors import InputError
 from ompcli.core.options import AttackOptions, complete
 from ompcli.core.specs import Loss
+from ompcli.store.adapter import frozen
+from ompcli.store.logits import logits_in, two_logits
 from ompcli.threats import find_threat, parse_threat
 
 _PLAIN: WeakSet[nn.Module] = WeakSet()
@@ -44,7 +45,8 @@ def pgd(
     report, use `audit`.
 
     Args:
-        module: Takes images [N, C, H, W] in 0 to 1, and gives logits [N, classes].
+        module: Takes images [N, C, H, W] in 0 to 1, and gives logits [N, classes], or one for two
+            classes. They may be in a tuple, a dict or `.logits`.
         images: Floats in 0 to 1, on the module's device.
         labels: Class numbers.
         eps: The radius, in units where pixels span 1. As text it may name its norm: "l2:0.5".
@@ -72,12 +74,15 @@ def pgd(
 
         def objective(points: Tensor, runs: Runs) -> Evaluation:
             with mixed_precision(points.device, True) if fast and bfloat16 else nullcontext():
-                logits = module(points.to(images.dtype, memory_format=layout, copy=True))
-            return Evaluation(criterion.loss(loss, logits.float()[None], labels, runs.sharpness))
+                output = module(points.to(images.dtype, memory_format=layout, copy=True))
+            logits = logits_in(output, len(points), module).float()
+            # A sigmoid's output, read as a logit, has a gradient of the same direction.
+            logits = two_logits(logits) if logits.shape[1] == 1 else logits
+            return Evaluation(criterion.loss(loss, logits[None], labels, runs.sharpness))
 
         return last_iterate(Runs.starting(clean, sizes, start), objective, threat, rule).points
 
-    with _frozen(module):
+    with frozen(module):
         if module not in _PLAIN:
             try:
                 return attempt(fast=True).to(images.dtype)
@@ -101,22 +106,3 @@ def _checked(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
             "module, since the radius is in those units"
         )
     return images.detach().float().clamp(0, 1), labels.long()
-
-
-@contextmanager
-def _frozen(module: nn.Module) -> Iterator[None]:
-    """Keep BatchNorm from learning, and autograd from saving what only the weights need."""
-    modes = {layer: layer.training for layer in module.modules()}
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    try:
-        module.eval()
-        for parameter in trained:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
-        for parameter in trained:
-            parameter.requires_grad_(True)
-        # Within the caller's autocast, casts of the frozen weights would be reused without a graph.
-        torch.clear_autocast_cache()

@@ -1,19 +1,20 @@
 """Someone else's module as an attacked model. What kind it is, is found by running it."""
 
 import copy
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from ompcli.core.devices import has_bfloat16
+from ompcli.core.devices import exact_float32, has_bfloat16
 from ompcli.core.draws import own_stream
 from ompcli.core.errors import InputError, first_line
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.folding import fold, observed_pairs
 from ompcli.models.logits import are_close
 from ompcli.models.random import RandomModel
-from ompcli.store.external import count_classes
+from ompcli.store.adapter import adapted, freeze_in_place, frozen, unwrapped
 
 _REPEATS = 12
 """A model that picks one of two networks for each batch shows it in all but 1 case in 2,000."""
@@ -21,23 +22,94 @@ _ROUNDING, _SLIGHT = 5e-5, 0.15
 """Shares of the logits' spread: float32's error, and an error that an attack can bear."""
 
 
+class _Borrowed(nn.Module):
+    """The caller's own module, which is frozen only while it runs."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, images: Tensor) -> object:
+        with frozen(self.module):
+            return self.module(images)
+
+
+class _Detached(nn.Module):
+    """A module that fails if it is asked for a gradient, as one does that calls NumPy."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, images: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self.module(images.detach() if images.requires_grad else images)
+
+
+class _Faster(nn.Module):
+    """A faster copy of a module, which gives way to that if it ever fails."""
+
+    def __init__(self, module: nn.Module, plain: nn.Module) -> None:
+        super().__init__()
+        self.module, self._plain, self._has_failed = module, (plain,), False
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self._has_failed:
+            try:
+                return self.module(images.clone())
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # It takes a view, on a branch or a batch that no probe reached.
+                pass
+        logits = self._plain[0](images.clone(memory_format=torch.contiguous_format))
+        self._has_failed = True
+        return logits
+
+
 def from_module(
     module: nn.Module, images: Tensor, device: torch.device, batch_size: int | None
 ) -> AttackedModel:
-    """Return a frozen copy of the module, to be attacked. `images` are some that it will see."""
-    plain = copy.deepcopy(module).to(device, torch.float32).eval().requires_grad_(False)
-    images = _few(images).to(device)
-    with own_stream(device, 0):
-        count_classes(plain, images.expand(max(2, len(images)), -1, -1, -1))
+    """Return the module, to be attacked and left as it was. `images` are some that it will see."""
+    images = few(images).to(device)
+    plain, is_copy = standalone(module, images)
     model = AttackedModel(plain, device, batch_size, channels_last=False, users_code=True)
-    model = observed(_faster(model, _with_companion(images)), images)
-    model.autocast = has_bfloat16(device) and _bears_bfloat16(model, images)
+    if not backpropagates(model, _with_companion(images)):
+        model.module = _Detached(plain)
+    model = observed(faster(model, images) if is_copy else model, images)
+    model.autocast = has_bfloat16(device) and bears_bfloat16(model, images)
     return model
+
+
+def standalone(module: nn.Module, images: Tensor) -> tuple[nn.Module, bool]:
+    """Return a frozen classifier for the images' device, and whether it is a copy.
+
+    It is a copy, in float32 if that runs, unless none can be made that answers as the module does.
+    """
+    module = unwrapped(module)
+    borrowed, _ = adapted(_Borrowed(module), images)
+    others = _with_companion(images).flip(-1, -2)
+    for dtype in (torch.float32, None):
+        with suppress(Exception), torch.no_grad():  # It holds a lock, casts its input, or is int8.
+            # A copy's hooks may write to the original. What it keeps is then of other images.
+            with own_stream(images.device, 0):
+                borrowed(images.clone())
+            own = copy.deepcopy(module).to(images.device, dtype)
+            for name, layer in reversed(list(own.named_modules())):
+                if unwrapped(layer) is not layer:
+                    own.set_submodule(name, unwrapped(layer))
+            own, _ = adapted(freeze_in_place(own), images)
+            with own_stream(images.device, 0), exact_float32():
+                found, wanted, again = (m(others.clone()) for m in (own, borrowed, borrowed))
+            halved = any(tensor.element_size() == 2 for tensor in module.parameters())
+            is_random = not are_close(wanted, again, _ROUNDING)
+            if is_random or are_close(wanted, found, _SLIGHT if halved else 20 * _ROUNDING):
+                return own, True
+    return borrowed, False
 
 
 def observed(model: AttackedModel, images: Tensor) -> AttackedModel:
     """Return the model as it shows itself: random, ending in a softmax, dependent on its batch."""
-    images = _few(images).to(model.device)
+    images = few(images).to(model.device)
     _check_batches(model, images)
     with own_stream(model.device, 0):
         logits = model.logits(images)
@@ -50,7 +122,7 @@ def observed(model: AttackedModel, images: Tensor) -> AttackedModel:
     return RandomModel(**vars(model)) if random else model
 
 
-def _few(images: Tensor) -> Tensor:
+def few(images: Tensor) -> Tensor:
     """Return the few that are run some twenty times: four small images, or one large one."""
     return images[: max(1, min(4, 2**15 // images[0, 0].numel()))]
 
@@ -92,33 +164,45 @@ def _check_batches(model: AttackedModel, images: Tensor) -> None:
         model.batch_size = 1
 
 
-def _faster(model: AttackedModel, images: Tensor) -> AttackedModel:
+def faster(model: AttackedModel, images: Tensor) -> AttackedModel:
     """Return the model folded and channels-last, as far as that leaves its answers unchanged."""
+    images = _with_companion(few(images))
     expected = _seeded(model, images)
     for folded, channels_last in ((True, True), (False, True), (True, False)):
-        module = copy.deepcopy(model.module)
-        candidate = replace(model, module=module, channels_last=channels_last)
         try:
+            module = copy.deepcopy(model.module)
+            candidate = replace(model, module=module, channels_last=channels_last)
             if folded:
                 with own_stream(model.device, 0):
                     fold(module, observed_pairs(module, images))
             if channels_last:
                 module.to(memory_format=torch.channels_last)
-            if are_close(expected, _seeded(candidate, images), _ROUNDING):
-                return candidate
+            same = are_close(expected, _seeded(candidate, images), _ROUNDING)
+            if same and backpropagates(candidate, images):
+                return replace(candidate, module=_Faster(module, model.module))
         except Exception:  # It takes a view, reads the BatchNorm's fields, or is compiled.
             continue
     return model
 
 
-def _bears_bfloat16(model: AttackedModel, images: Tensor) -> bool:
+def backpropagates(model: AttackedModel, images: Tensor, bfloat16: bool = False) -> bool:
+    """Whether asking for a gradient raises nothing. There may still be none."""
+    with suppress(Exception), own_stream(model.device, 0), torch.enable_grad():
+        points = images.clone().requires_grad_()
+        logits = AttackedModel.forward(model, points, bfloat16)
+        if logits.requires_grad:
+            torch.autograd.grad(logits.sum(), points, allow_unused=True)
+        return True
+    return False
+
+
+def bears_bfloat16(model: AttackedModel, images: Tensor) -> bool:
     """Whether both passes run under autocast, to logits that are near enough to attack."""
-    try:
-        with own_stream(model.device, 0), torch.enable_grad():
-            logits = AttackedModel.forward(model, images.clone().requires_grad_(), bfloat16=True)
-            if logits.requires_grad:
-                logits.sum().backward()
-    except (RuntimeError, TypeError):  # It mixes precisions, or hands a tensor to NumPy.
+    if not backpropagates(model, images, bfloat16=True):  # It mixes precisions, or calls NumPy.
         return False
-    with own_stream(model.device, 0), torch.no_grad():
-        return are_close(AttackedModel.forward(model, images), logits.detach(), _SLIGHT)
+    logits = []
+    for bfloat16 in (False, True):
+        with own_stream(model.device, 0), torch.enable_grad():
+            points = images.clone().requires_grad_()
+            logits.append(AttackedModel.forward(model, points, bfloat16).detach())
+    return are_close(logits[0], logits[1], _SLIGHT)
