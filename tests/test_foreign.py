@@ -64,7 +64,7 @@ def test_a_function_in_a_file(cli):
         ("unnamed", "give --data"),
         ("unnamed --data cifar10", "cannot take 3x32x32"),
         ("broken --data sample", "raised ZeroDivisionError"),
-        ("absent --data sample", "no function 'absent'"),
+        ("absent --data sample", "no class or function 'absent'"),
     ):
         finished = cli(f"attack nets/mine.py:{line}")
         assert finished.status == 2
@@ -81,7 +81,9 @@ def test_a_librarys_network_gets_its_own_preprocessing(name, untrained):
     photo.save("photos/test/n01443537/fish.png")
     model = resolve_any(name)
     if name.startswith("timm"):
-        theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model.module[1]))
+        theirs = timm.data.create_transform(
+            **timm.data.resolve_model_data_config(model.module[1].module)
+        )
     else:
         theirs = models.ResNet18_Weights.DEFAULT.transforms()
     split = load_split("photos", "test", model=model.config)

@@ -7,8 +7,14 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from ompcli.core import registry
-from ompcli.core.options import AttackOptions, CommonOptions, TrainOptions, flag, option_hints
+from ompcli.core.options import (
+    AttackOptions,
+    CommonOptions,
+    ModelOptions,
+    TrainOptions,
+    flag,
+    option_hints,
+)
 
 
 def option(text: str, *names: str, metavar: str = "", panel: str | None = None) -> Any:
@@ -19,8 +25,9 @@ def option(text: str, *names: str, metavar: str = "", panel: str | None = None) 
 
 
 _MODEL = (
-    "A run folder, a zoo name, hf://owner/repo, a .pth or .onnx file, timm:NAME, "
-    "torchvision:NAME or file.py:function. Default: the last run."
+    "A model folder, a zoo name, hf://owner/repo, an .onnx file, file.py:Class, file.py:function, "
+    "timm:NAME, torchvision:NAME, transformers:NAME, torchscript:FILE or pt2:FILE. Default: the "
+    "last run."
 )
 ModelArgument = Annotated[str | None, typer.Argument(help=_MODEL, metavar="MODEL")]
 
@@ -33,10 +40,10 @@ def flags_of(kind: type[CommonOptions]) -> dict[str, Any]:
     """Return a flag for each option. Values stay text, which the library converts and checks."""
     flags = {}
     for name, hint in option_hints(kind).items():
-        *_, field, (text, metavar, panel) = get_args(hint)
+        *_, field, (text, metavar, panel, repeats) = get_args(hint)
         if field.default not in (None, "default") and field.default is not False:
             text += f" Default: {field.default}."
-        value = list[str] | None if name in registry.attacks() else str | None if metavar else bool
+        value = list[str] | None if repeats else str | None if metavar else bool
         flags[name] = Annotated[value, option(text, flag(name), metavar=metavar, panel=panel)]
     return flags
 
@@ -69,5 +76,6 @@ _OUTPUTS = {
 }
 with_attack_flags = functools.partial(with_flags, flags_of(AttackOptions) | _OUTPUTS)
 with_train_flags = functools.partial(with_flags, flags_of(TrainOptions))
+with_model_flags = functools.partial(with_flags, flags_of(ModelOptions))
 with_data_flags = functools.partial(with_flags, _DATA_FLAGS)
 with_device_flags = functools.partial(with_flags, {n: _DATA_FLAGS[n] for n in ("device", "seed")})

@@ -16,8 +16,12 @@ with_gradients = torch.inference_mode(False)
 
 def pick_device(name: str) -> torch.device:
     """Return the device, and make a GPU the current one. Under torchrun each rank has its own."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", name):
-        raise unknown("--device", name, ["auto", "cpu", "cuda", "cuda:N"])
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,2})?", name):
+        raise unknown("--device", name, ["auto", "cpu", "cuda", "cuda:N", "mps"])
+    if name == "mps":
+        if not torch.backends.mps.is_available():
+            raise InputError("--device mps needs an Apple GPU, and torch finds none: drop it")
+        return torch.device("mps")
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if count == 0 and name in ("auto", "cpu"):
         return torch.device("cpu")
@@ -36,6 +40,8 @@ def device_name(device: torch.device) -> str:
     """Return what tells this device's arithmetic from another's."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return "Apple GPU"
     return f"CPU, {torch.backends.cpu.get_cpu_capability()}{', bfloat16' * has_bfloat16(device)}"
 
 
@@ -43,7 +49,13 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware computes in bfloat16. Emulated, it is far slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    has_mkldnn = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    return has_mkldnn and torch.cpu._is_avx512_bf16_supported()
+
+
+def precise(values: torch.Tensor) -> torch.Tensor:
+    """Return the values in float64, or in float32 on Apple's GPUs, which have nothing wider."""
+    return values.float() if values.is_mps else values.double()
 
 
 def mixed_precision(device: torch.device, enabled: bool) -> torch.autocast:

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 from collections.abc import Iterable
+from textwrap import shorten
 from types import ModuleType
 
 from ompcli.core.text import printable
@@ -44,7 +45,13 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
 
 def first_line(error: BaseException) -> str:
     """Return a library's error as a phrase that fits in a one-line message."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    lines = [line.strip() for line in str(error).strip().splitlines()]
+    if not lines:
+        return type(error).__name__
+    if "TorchScript interpreter" in lines[0]:  # The cause follows a traceback.
+        return lines[-1]
+    # A line that ends in a colon only announces the cause.
+    return shorten(" ".join(lines), 400, placeholder=" ...") if lines[0][-1] == ":" else lines[0]
 
 
 def needing(module: str, extra: str) -> ModuleType:

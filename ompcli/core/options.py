@@ -31,15 +31,18 @@ class Help(NamedTuple):
     metavar: str = ""
     """Empty for a switch."""
     panel: str | None = None
+    repeats: bool = False
 
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Side = Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)]
+PerChannel = str | float | Sequence[float]
 Unset = Field(default=None)
 Off = Field(default=False)
 
 _DATA, _TUNING = "Data and device", "Tuning the attack"
+_OWN = "Your own network"
 _OMP, _WCA, _RECIPE = "The OMP block", "WCA", "Changing the recipe"
 _SETS = (
     "cifar10, cifar100, fashion-mnist, mnist, svhn, sample, a folder of class folders or an .npz"
@@ -59,7 +62,9 @@ class CommonOptions(TypedDict, total=False):
         Positive | None, Unset, Help("The value of white, such as 4095 for 12 bits.", "N", _DATA)
     ]
     batch_size: Annotated[Count | None, Unset, Help("Images in a batch.", "N", _DATA)]
-    device: Annotated[str, Field(default="auto"), Help("auto, cpu or cuda:N.", "NAME", _DATA)]
+    device: Annotated[
+        str, Field(default="auto"), Help("auto, cpu, cuda:N, or mps (untested).", "NAME", _DATA)
+    ]
     seed: Annotated[int, Field(default=0, ge=0, lt=2**63), Help("Fixes every draw.", "N", _DATA)]
 
 
@@ -161,7 +166,30 @@ class TrainOptions(CommonOptions, total=False):
     image_size: Annotated[Side | None, Unset, Help("Resize the images to this side.", "N", _DATA)]
 
 
-class AttackOptions(CommonOptions, total=False):
+class ModelOptions(CommonOptions, total=False):
+    """What someone else's network does not say of itself."""
+
+    weights: Annotated[
+        str | Path | Sequence[str | Path] | None,
+        Unset,
+        Help("A checkpoint for file.py:Class or timm:NAME.", "FILE", _OWN, repeats=True),
+    ]
+    model_arg: Annotated[
+        str | Sequence[str] | Mapping[str, Any] | None,
+        Unset,
+        Help("An argument of the class, such as depth=34.", "NAME=VALUE", _OWN, repeats=True),
+    ]
+    mean: Annotated[
+        PerChannel | None, Unset, Help("To subtract: one number, or one a channel.", "M", _OWN)
+    ]
+    std: Annotated[PerChannel | None, Unset, Help("To divide by, after that.", "S", _OWN)]
+    input_scale: Annotated[
+        Positive | None, Unset, Help("255, for a model that takes 0 to 255.", "X", _OWN)
+    ]
+    image_size: Annotated[Side | None, Unset, Help("The side of its images.", "N", _OWN)]
+
+
+class AttackOptions(ModelOptions, total=False):
     """Besides these, every registered attack is an option that takes its radii."""
 
     # For type checkers. `core.registry` is what makes an attack an option.
@@ -190,7 +218,6 @@ class AttackOptions(CommonOptions, total=False):
     split: Annotated[
         Literal["test", "train"], Field(default="test"), Help("test or train.", "PART", _DATA)
     ]
-    image_size: Annotated[Side | None, Unset, Help("For someone else's network.", "N", _DATA)]
     effort: Annotated[
         Positive,
         Field(default=1.0, le=1000),
@@ -233,6 +260,10 @@ def command_line(command: str, arguments: Sequence[str], options: Mapping[str, A
         if isinstance(value, bool):
             words += [flag(name)] * value
             continue
+        if isinstance(value, Mapping):
+            value = [f"{key}={item!r}" for key, item in value.items()]
+        if name in ("mean", "std") and isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
         for item in value if isinstance(value, list | tuple) else [value]:
             is_radius = name in ("eps", "step_size", *registry.attacks()) and isinstance(
                 item, float
@@ -247,7 +278,10 @@ def option_hints(kind: type[CommonOptions]) -> dict[str, Any]:
     attacks = registry.attacks() if kind is AttackOptions else {}
     for name in (name for name in attacks if get_origin(hints.get(name)) is Annotated):
         raise InputError(f"a package registers an attack as {flag(name)}, which is an option")
-    radii = {n: Annotated[Radii | None, Unset, Help(a.help, "EPS")] for n, a in attacks.items()}
+    radii = {
+        n: Annotated[Radii | None, Unset, Help(a.help, "EPS", repeats=True)]
+        for n, a in attacks.items()
+    }
     return radii | {name: hint for name, hint in hints.items() if name not in radii}
 
 

@@ -26,7 +26,9 @@ def load_checkpoint(file: Path) -> tuple[ModelConfig, Network]:
     state = read_weights(file)
     theirs = _modules(state)
     foreign = InputError(
-        f"{file} is not one of the OMP authors' checkpoints: name one of those, or a model folder"
+        f"{file} is not one of the OMP authors' checkpoints, so name its network too: ompcli "
+        f"attack net.py:Class --weights {file} --mean M --std S --data SET, or timm:NAME in place "
+        "of the class"
     )
     if not all(part.isdecimal() or part in _ORDER for name in theirs for part in name.split(".")):
         raise foreign

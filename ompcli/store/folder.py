@@ -21,6 +21,21 @@ from ompcli.store.zoo import CARD, CONFIG, WEIGHTS
 _LARGEST_CONFIG = 8 * 2**20
 
 
+class OtherConfigError(InputError):
+    """A folder's config.json is not ompcli's."""
+
+    def __init__(self, name: object, fields: dict[str, object]) -> None:
+        super().__init__(f"{name} is not an ompcli model: its {CONFIG} has no format_version")
+        self.library = library_of(fields)
+
+
+def library_of(fields: dict[str, object]) -> str | None:
+    """Return the library whose config.json has these fields."""
+    if "architecture" in fields:
+        return "timm"
+    return "transformers" if "model_type" in fields else None
+
+
 def save_folder(folder: Path, config: ModelConfig, net: Network, card: str) -> None:
     # Copies, since safetensors refuses the tensors that two layers share.
     state = {key: value.cpu().contiguous().clone() for key, value in net.state_dict().items()}
@@ -57,7 +72,7 @@ def read_config(folder: Path, name: object) -> ModelConfig:
         raise InputError(f"{name}/{CONFIG} is damaged ({reason}): copy it again") from None
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if not isinstance(version, int):
-        raise InputError(f"{name} is not an ompcli model: its {CONFIG} has no format_version")
+        raise OtherConfigError(name, fields if isinstance(fields, dict) else {})
     check_version(version, name)
     try:
         config = ModelConfig.model_validate(fields)

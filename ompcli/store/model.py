@@ -4,9 +4,10 @@ import hashlib
 import itertools
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from torch import nn
 
@@ -162,29 +163,47 @@ class ForeignModel(Model):
     """Someone else's network."""
 
     module: nn.Module
-    script: Path | None = None
+    """Takes images in 0 to 1, and gives [N, classes]."""
+    sources: tuple[Path, ...] = ()
+    facts: tuple[str, ...] = ()
+    """Which weights it has, and how its images are normalised."""
 
     def files(self) -> list[Path]:
-        return [self.script] if self.script else []
+        return list(self.sources)
 
     def describe(self) -> str:
         shape = "x".join(map(str, self.config.preprocessing.shape))
-        return f"{self.name} ({shape} images, {len(self.config.classes):,} classes)"
+        parts = [f"{shape} images, {len(self.config.classes):,} classes", *self.facts]
+        return f"{self.name} ({'; '.join(parts)})"
 
 
 @dataclass(frozen=True, kw_only=True)
 class OnnxModel(Model):
     file: Path
+    weight_files: tuple[Path, ...]
+    graph: bytes = field(repr=False)
+    """The file's graph, up to its logits."""
+    layout: str
+    """The axes of its input, as `laid_out` takes them."""
+    batch: int | None
+    """The size of batch that it is fixed at."""
+    before: nn.Module
+    """Turns pixels in 0 to 1 into the values that it takes."""
+    one_output: Literal["logit", "probability"] | None
+    """What it gives, if that is one number for two classes."""
+    after: tuple[nn.Module, ...] = ()
+    """What is done to its logits."""
+    facts: tuple[str, ...]
     source_name: str
     source_hash: str | None
     """`TorchModel.weights_hash` of the model that one of our exports came from."""
     source_path: int | str
 
     def files(self) -> list[Path]:
-        return [self.file]
+        return [self.file, *self.weight_files]
 
     def describe(self) -> str:
-        return f"{self.name} (ONNX)"
+        return f"{self.name} ({'; '.join(['ONNX', *self.facts])})"
 
 
 def naming_model(models: Sequence[Model]) -> Model:

@@ -1,21 +1,27 @@
 """Resolves MODEL."""
 
 import os
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from ompcli.archs.libraries import is_foreign
 from ompcli.core.errors import InputError, OmpError, did_you_mean
 from ompcli.core.files import cache_folder, write_text
+from ompcli.core.options import AttackOptions
 from ompcli.store.authors import load_checkpoint
-from ompcli.store.external import is_script, load_library_model, load_script_model
-from ompcli.store.folder import load_folder
+from ompcli.store.folder import OtherConfigError, load_folder
+from ompcli.store.forms import SILENT, Given, form_of, given_for
 from ompcli.store.graphs import read_graph
 from ompcli.store.hub import SCHEME
+from ompcli.store.inputs import Images
+from ompcli.store.libraries import load_library_model, load_timm_folder
 from ompcli.store.model import Model, OnnxModel, TorchModel
 from ompcli.store.pulling import zoo_pull
 from ompcli.store.runs import is_finished, last_run, read_record
+from ompcli.store.scripts import load_program, load_script
+from ompcli.store.transformers import load_transformers
 from ompcli.store.zoo import CONFIG, DEFAULT_MODEL, WEIGHTS, pulled_folder, zoo_folders
 
 
@@ -24,18 +30,70 @@ def resolve_any(
     data: str | Path | None = None,
     part: str = "test",
     image_size: int | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Load any MODEL. Someone else's network may need the data to learn its images' shape."""
-    if reference is not None and is_foreign(reference):
-        return load_library_model(str(reference), image_size)
-    if reference is not None and is_script(reference):
-        return load_script_model(str(reference), data, part, image_size)
-    graph = reference is not None and _is_graph(path := Path(reference).expanduser())
-    model = read_graph(path) if graph else resolve(reference)
-    if image_size and model.config.preprocessing.shape[1:] != (image_size, image_size):
+    """Load any MODEL. Someone else's network may need the data, and the `ModelOptions`."""
+    (given,) = given_for([reference], options or {})
+    return _load(reference, Images(data, part, image_size), given)
+
+
+def resolve_all(
+    references: Sequence[str | Path | None], options: AttackOptions
+) -> tuple[list[Model], str | Path | None]:
+    """Load models that share the options. Return them, and the data: by default the first's own.
+
+    A reference that comes with several checkpoints is named after each.
+    """
+    pairs = list(zip(references, given_for(references, options), strict=True))
+    images, models = Images(options["data"], options["split"], options["image_size"]), {}
+    # A network that does not say what images it takes needs the data, which the others can name.
+    for place in sorted(range(len(pairs)), key=lambda p: form_of(references[p]) in SILENT):
+        reference, given = pairs[place]
+        models[place] = model = _load(reference, images, given)
+        if given.weights and references.count(reference) > 1:
+            models[place] = replace(model, name=f"{model.name} {given.weights}")
+        images = replace(images, data=images.data or model.default_data)
+    loaded = [models[place] for place in range(len(pairs))]
+    return loaded, options["data"] or next((m.default_data for m in loaded if m.default_data), None)
+
+
+def _load(reference: str | Path | None, images: Images, given: Given) -> Model:
+    form, name = form_of(reference), str(reference)
+    if form == "script":
+        return load_script(name, images, given)
+    if form in ("torchscript", "pt2"):
+        return load_program(name, images, given)
+    if form in ("timm", "torchvision"):
+        return load_library_model(name, images.size, given)
+    if form == "onnx":
+        return read_graph(Path(name).expanduser(), images, given)
+    if form != "folder":
+        given.only(name)
+        library, _, source = name.partition(":")
+        return _saved_by(library, source, name, images.size)
+    try:
+        model = resolve(reference)
+    except OtherConfigError as error:
+        if error.library is None:
+            raise
+        given.only(name)
+        return _saved_by(error.library, name, name, images.size)
+    given.only(model.name)
+    if images.size and model.config.preprocessing.shape[1:] != (images.size, images.size):
         side = model.config.preprocessing.height
         raise InputError(f"{model.name} takes {side}-pixel images: drop --image-size")
     return model
+
+
+def _saved_by(library: str, source: str, name: str, image_size: int | None) -> Model:
+    """Load a folder or a repository of timm or transformers."""
+    path, revision = Path(source).expanduser(), ""
+    if path.is_file():
+        source = str(path.parent)
+    elif not path.is_dir():
+        source, _, revision = source.removeprefix(SCHEME).partition("@")
+    load = load_timm_folder if library == "timm" else load_transformers
+    return load(name, source, revision or None, image_size)
 
 
 def resolve(reference: str | Path | None) -> TorchModel:
@@ -43,9 +101,9 @@ def resolve(reference: str | Path | None) -> TorchModel:
     if reference is None:
         return _default_model()
     name, path = str(reference), Path(reference).expanduser()
-    if _is_graph(path):
+    if form_of(reference) == "onnx":
         raise InputError(f"{path} is an ONNX file: here, name the model that it came from")
-    if is_foreign(reference) or is_script(reference):
+    if form_of(reference) != "folder":
         raise InputError(
             f"{name} is someone else's network: here, name a model that ompcli trained"
         )
@@ -88,10 +146,6 @@ def find_source(graph: OnnxModel) -> TorchModel | None:
 
 def _source_note(weights_hash: str) -> Path:
     return cache_folder() / "exported" / weights_hash
-
-
-def _is_graph(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx" and path.is_file()
 
 
 def _folder_model(name: str, folder: Path) -> TorchModel:
