@@ -89,22 +89,25 @@ def test_the_file_says_what_it_is_and_how_it_scored(device):
     assert figures["robust_accuracy"] < figures["clean_accuracy"] - 0.1
 
 
-def test_an_export_is_attacked_through_its_source_while_that_is_at_hand(cli, omp_a):
+def test_an_export_is_audited_as_its_source_is(cli, omp_a, monkeypatch):
     shutil.copytree(omp_a, "far/away")
     file = ompcli.export("far/away", path=2, out="shipped/model.onnx", limit=8).file
     assert str(Path.cwd()).encode() not in file.read_bytes()
     options = {"audit": "8/255", "limit": 20}
-    (through,), (own,) = (
-        ompcli.attack(file, **options).results,
-        ompcli.attack(omp_a, path=2, **options).results,
-    )
+    (own,) = ompcli.attack(omp_a, path=2, **options).results
+    (converted,) = ompcli.attack(file, **options).results
+    assert (converted.attack, converted.source) == ("audit", None)
+    assert converted.robust_accuracy == own.robust_accuracy
+    # Where the conversion fails, the source stands in while it is at hand.
+    monkeypatch.setattr("onnx2pytorch.ConvertModel.forward", None)
+    (through,) = ompcli.attack(file, **options).results
     assert (through.attack, through.model, through.source_path) == ("black-box", str(file), 2)
     assert through.robust_accuracy == own.robust_accuracy
     shutil.rmtree("far")
     assert "no gradients" in cli("attack --pgd 8/255", file).err
     (alone,) = ompcli.attack(file, audit="64/255", limit=4).results
     assert (alone.attack, alone.source, alone.robust_accuracy) == ("black-box", None, 0)
-    assert alone.stages["square"] == 4 * alone.clean_accuracy > 0
+    assert alone.stages["Square"] == 4 * alone.clean_accuracy > 0
 
 
 FAST = ("vgg11", "resnet20")

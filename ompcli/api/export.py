@@ -12,7 +12,7 @@ from ompcli.attacks.planning import default_pgd
 from ompcli.core.devices import batch_size_for, exact_float32, pick_device, with_gradients
 from ompcli.core.errors import DataUnavailableError, InputError, OmpError
 from ompcli.core.files import output_path, write_bytes
-from ompcli.core.options import CommonOptions, complete
+from ompcli.core.options import ModelOptions, complete
 from ompcli.core.outputs import Guard
 from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.radius import parse_radius
@@ -22,7 +22,6 @@ from ompcli.evaluation.runner import evaluate
 from ompcli.evaluation.scores import accuracy, balanced_accuracy
 from ompcli.exporting.graph import WithNoise, check_size, to_onnx, with_metadata
 from ompcli.models.attacked import AttackedModel
-from ompcli.models.runtime import OnnxModule
 from ompcli.models.selection import (
     Classifiers,
     graph_model,
@@ -34,6 +33,7 @@ from ompcli.models.selection import (
 from ompcli.store.graphs import graph_metadata, is_export
 from ompcli.store.model import TorchModel
 from ompcli.store.resolve import remember_source, resolve_any
+from ompcli.store.runtime import OnnxModule
 
 _TOLERANCE = 1e-4
 """Of the largest logit."""
@@ -50,7 +50,7 @@ def export(
     pgd: str | float = "8/255",
     overwrite: bool = False,
     progress: Progress = silent,
-    **options: Unpack[CommonOptions],
+    **options: Unpack[ModelOptions],
 ) -> ExportResult:
     """Write one path of a model as a single ONNX file, and score the file in onnxruntime.
 
@@ -67,14 +67,15 @@ def export(
         progress: Called with each `Note` and `Advance`.
         **options: `data`, `limit` (1,000 by default), `batch_size`, `device` and `seed`, for the
             scoring. Where the model's own data cannot be had, parity is checked on seeded noise.
+            Also `weights`, `mean` and the other options of someone else's network.
 
     Raises:
         InputError: An option, the model or the data cannot be used.
         OmpError: The graph does not give torch's logits. No file is written.
     """
-    options, eps = complete(CommonOptions, options), parse_radius(pgd, "--pgd")
+    options, eps = complete(ModelOptions, options), parse_radius(pgd, "--pgd")
     device, seed = pick_device(options["device"]), options["seed"]
-    loaded = resolve_any(model, options["data"])
+    loaded = resolve_any(model, options["data"], "test", options["image_size"], options)
     path = parse_path(path, loaded, ["ensemble"])
     label, module = path if loaded.paths else None, plain_module(loaded, path)
     factor = noise_factor(loaded.net, path) if isinstance(loaded, TorchModel) else None
@@ -130,7 +131,8 @@ def export(
             progress(note)
         result.clean_accuracy = accuracy(right)
         result.torch_clean_accuracy = accuracy(AttackedModel.right(expected, split.labels))
-        scored = {"": Classifiers(graph_model(runtime, split, device, size), (None,))}
+        on_file = graph_model(runtime, runtime.logit_noise(), split, device, size)
+        scored = {"": Classifiers(on_file, (None,))}
         specs = [default_pgd(eps)]
         (attacked,) = evaluate("", source, split, specs, seed, scored=scored, progress=progress)
         result.eps, result.robust_accuracy = eps, attacked.row.robust_accuracy

@@ -1,7 +1,6 @@
 """ompcli.inspect: a model's paths and noise, and what an attack does to its features."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Unpack
 
 import torch
@@ -74,9 +73,8 @@ def inspect(
     net, number = loaded.net, int(parse_path(path, loaded, []))
     limit, pixel_max = options["limit"] or 200, options["pixel_max"]
     split = loaded.load_data(options["data"], "test", limit, seed, pixel_max)
-    with TemporaryDirectory() as scratch:
-        origin = reordered(origin, loaded, Path(scratch))
-        classifiers = select_model(origin, number if source is None else 0, split, options).whole
+    origin = reordered(origin, loaded)
+    classifiers = select_model(origin, number if source is None else 0, split, options).whole
     attacked = classifiers.model
     if not attacked.has_gradients:
         raise InputError(f"{origin.name} has no gradients: name the model that it came from")

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ompcli.core.errors import InputError, OmpError, first_line
-from ompcli.store.graphs import IMAGES, LOGITS, NOISE
+from ompcli.store.graphs import IMAGES, LOGITS
+from ompcli.store.runtime import NOISE
 
 OPSET = 20
 _LARGEST = onnx.checker.MAXIMUM_PROTOBUF - 2**24

@@ -9,18 +9,20 @@ from torch import Tensor, nn
 
 from ompcli.archs.layers import Stochastic, layers_of
 from ompcli.archs.network import Network
-from ompcli.core.devices import exact_float32, pick_device
+from ompcli.core.devices import exact_float32, has_bfloat16, pick_device
 from ompcli.core.errors import InputError, unknown
 from ompcli.core.options import CommonOptions
 from ompcli.data.split import Split
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.folding import Branched, MeanOfPaths, branched, classifier
-from ompcli.models.modules import from_module, observed
+from ompcli.models.graphs import ConversionError, with_gradients
+from ompcli.models.modules import bears_bfloat16, few, from_module, observed, standalone
 from ompcli.models.noisy import NoisyModel
 from ompcli.models.random import RandomModel
-from ompcli.models.runtime import OnnxModule
+from ompcli.store.adapter import TwoClasses, any_batch
 from ompcli.store.model import ForeignModel, Model, OnnxModel, TorchModel
 from ompcli.store.resolve import resolve_any
+from ompcli.store.runtime import OnnxModule
 
 MODES = ("each", "all", "random", "ensemble")
 
@@ -64,6 +66,8 @@ class Selection:
     """Every member at once, with the stem run once: for scoring."""
     attacked: list[Classifiers]
     """What is attacked, in turn. Their members, in order, are those of `whole`."""
+    why_no_gradients: str = ""
+    """Said of an ONNX file that could not be converted."""
 
 
 def select(
@@ -107,8 +111,22 @@ def select_model(
     if isinstance(model, ForeignModel):
         return alone(from_module(model.module, split[:8].images(), device, batch_size))
     assert isinstance(model, OnnxModel)
-    module = OnnxModule(model.file, device, insist=options["device"] != "auto")
-    return alone(graph_model(module, split, device, batch_size))
+    insist, images = options["device"] != "auto", few(split[:8].images()).to(device)
+    runtime = OnnxModule(model.graph, device, insist=insist, file=model.file, layout=model.layout)
+    module: nn.Module = any_batch(runtime, model.before.to(device)(images), model.batch)
+    try:
+        module, fault = with_gradients(model, module, images), ""
+    except ConversionError as error:
+        fault = str(error)
+    if model.one_output:
+        module = TwoClasses(module, probability=model.one_output == "probability")
+    module, factor = nn.Sequential(model.before, module, *model.after), runtime.logit_noise()
+    if factor is not None:
+        factor = nn.Sequential(*model.after)(factor[0].T).T[None]
+    attacked = graph_model(module, factor, split, device, batch_size)
+    attacked.has_gradients = not fault
+    attacked.autocast = not fault and has_bfloat16(device) and bears_bfloat16(attacked, images)
+    return replace(alone(attacked), why_no_gradients=fault)
 
 
 def alone(attacked: AttackedModel) -> Selection:
@@ -118,13 +136,16 @@ def alone(attacked: AttackedModel) -> Selection:
 
 
 def graph_model(
-    module: OnnxModule, split: Split, device: torch.device, batch_size: int | None
+    module: nn.Module,
+    factor: Tensor | None,
+    split: Split,
+    device: torch.device,
+    batch_size: int | None,
 ) -> AttackedModel:
-    if (factor := module.logit_noise()) is None:
-        attacked = observed(AttackedModel(module, device, batch_size), split[:8].images())
-    else:
-        attacked = _attacked(module, factor, device, batch_size)
-    return replace(attacked, channels_last=False, has_gradients=False)
+    """Return a module that onnxruntime runs as a model to score. `factor` is its logits' noise."""
+    attacked = _attacked(module, factor, device, batch_size)
+    attacked.channels_last = attacked.has_gradients = False
+    return observed(attacked, split[:8].images()) if factor is None else attacked
 
 
 def noise_factor(net: Network, path: int | str) -> Tensor | None:
@@ -159,5 +180,6 @@ def plain_module(model: Model, path: int | str) -> nn.Module:
     if isinstance(model, TorchModel):
         return classifier(model.net, path)
     if isinstance(model, ForeignModel):
-        return model.module.eval().requires_grad_(False)
+        grey = torch.full((2, *model.config.preprocessing.shape), 0.5)
+        return standalone(model.module, grey)[0].eval()
     raise InputError(f"{model.name} is an ONNX file: name the model that it came from")
