@@ -18,9 +18,9 @@ from ompcli.core.devices import batch_size_for, pick_device
 from ompcli.data import load_split
 from ompcli.data.split import Split
 from ompcli.defences import build_network, defence_of
-from ompcli.models.runtime import OnnxModule
 from ompcli.store.model import TorchModel
 from ompcli.store.resolve import resolve_any
+from ompcli.store.runtime import OnnxModule
 from ompcli.training.plan import canonical, make_plan
 from ompcli.training.trainer import Trainer
 
@@ -138,7 +138,9 @@ class Bench:
             for batch in split.chunks(self.batch_size):
                 module(batch.to(self.device).images())
 
-        ours = measure(partial(run, OnnxModule(file, self.device), self.split), self.device)
+        ours = measure(
+            partial(run, OnnxModule(file.read_bytes(), self.device), self.split), self.device
+        )
         return ours, {"torch": self._on_some(partial(run, self.module))}
 
     def load(self, kind: str) -> Costs:

@@ -1,23 +1,21 @@
 """ompcli.attack."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
+from ompcli.api.black_box import feasible, through_source
 from ompcli.api.gallery import gallery
 from ompcli.api.saving import ImageFiles
 from ompcli.api.session import Session
-from ompcli.attacks.planning import as_black_box, plan_attacks
+from ompcli.attacks.planning import plan_attacks
 from ompcli.core import distributed
 from ompcli.core.devices import with_gradients
-from ompcli.core.errors import InputError
 from ompcli.core.options import AttackOptions
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import AttackResult
-from ompcli.core.specs import AttackSpec
 from ompcli.evaluation.runner import evaluate
-from ompcli.models.selection import Classifiers, Selection, parse_path, select, select_model
-from ompcli.store.model import OnnxModel, TorchModel
+from ompcli.models.selection import parse_path, select_model
+from ompcli.store.model import OnnxModel
 from ompcli.store.resolve import find_source, resolve_any
 
 
@@ -57,7 +55,7 @@ def attack(
     session = Session("attack", options, report, plot, overwrite, progress)
     options, saved = session.options, ImageFiles(save_adv, save_png)
     seed, data = options["seed"], options["data"]
-    loaded = resolve_any(model, data, options["split"], options["image_size"])
+    loaded = resolve_any(model, data, options["split"], options["image_size"], options)
     specs = plan_attacks(
         options, loaded.protocol, "audit" if isinstance(loaded, OnnxModel) else "pgd"
     )
@@ -67,9 +65,9 @@ def attack(
     guard = session.guard([loaded, source or loaded], data)
     split = session.load(source or loaded, data, [loaded])
     name, selection, scored = loaded.name, select_model(loaded, path, split, options), None
-    if isinstance(loaded, OnnxModel):
-        specs = [as_black_box(spec) if spec.attack == "audit" else spec for spec in specs]
-        name, selection, scored = _through_source(loaded, source, selection, specs)
+    specs = feasible(specs, name, selection, progress, has_source=source is not None)
+    if isinstance(loaded, OnnxModel) and source and selection.why_no_gradients:
+        name, selection, scored = through_source(loaded, source, selection)
     paths = [
         path
         for classifiers in (scored.values() if scored else selection.attacked)
@@ -100,26 +98,3 @@ def attack(
     )
     result.files[:0] = images
     return result
-
-
-def _through_source(
-    graph: OnnxModel, source: TorchModel | None, own: Selection, specs: Sequence[AttackSpec]
-) -> tuple[str, Selection, dict[str, Classifiers] | None]:
-    """Return what to attack in a file's place, and what to score. A file has no gradients."""
-    attacked_model = own.whole.model
-    if source is not None:
-        path = parse_path(graph.source_path, source, ["ensemble"])
-        attacked = select(
-            source.net,
-            path,
-            attacked_model.device,
-            attacked_model.batch_size,
-            noise=attacked_model.is_noisy,
-        )
-        return source.name, attacked, {graph.name: own.whole}
-    if any(spec.attack != "black-box" for spec in specs):
-        raise InputError(
-            f"{graph.name} is an ONNX file, which has no gradients, and its source model is not at "
-            "hand: use --audit, which searches without them, or give it to transfer as a target"
-        )
-    return graph.name, own, None

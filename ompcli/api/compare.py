@@ -10,6 +10,7 @@ from typing import Unpack
 
 import numpy as np
 
+from ompcli.api.black_box import feasible
 from ompcli.api.gallery import gallery
 from ompcli.api.session import Session
 from ompcli.attacks.planning import plan_attacks
@@ -26,9 +27,8 @@ from ompcli.evaluation.runner import Outcome, evaluate
 from ompcli.evaluation.scores import spread, wilson_interval
 from ompcli.models.selection import parse_path, select_model
 from ompcli.report.page import Gallery
-from ompcli.store.external import is_script
-from ompcli.store.model import Model, OnnxModel, check_alike
-from ompcli.store.resolve import resolve_any
+from ompcli.store.model import Model, check_alike
+from ompcli.store.resolve import resolve_all
 
 
 @with_gradients
@@ -81,7 +81,7 @@ def compare(
             model.name,
             selection,
             split,
-            specs,
+            feasible(specs, model.name, selection, progress),
             options["seed"],
             cache="renew" if fresh else "keep",
             progress=progress,
@@ -115,25 +115,12 @@ def _load(
     references: Sequence[str | Path], options: AttackOptions
 ) -> tuple[list[Model], str | Path | None]:
     """Return the models, and the data that they are compared on."""
-    part, size = options["split"], options["image_size"]
-    # A function's module may need the data, which the other models can name.
-    found = {
-        each: resolve_any(each, None, part, size) for each in references if not is_script(each)
-    }
-    own = {model.default_data: model.name for model in found.values() if model.default_data}
+    models, data = resolve_all(references, options)
+    own = {model.default_data: model.name for model in models if model.default_data}
     if len(own) > 1 and not options["data"]:
         first, second, *_ = own.values()
         raise InputError(f"{first} and {second} were trained on different data: give --data")
-    data, models = options["data"] or next(iter(own), None), {}
-    for reference in references:
-        model = found.get(reference) or resolve_any(reference, data, part, size)
-        if isinstance(model, OnnxModel):
-            raise InputError(
-                f"{model.name} is an ONNX file, which has no gradients, and a column takes one "
-                "attack: name the model that it came from"
-            )
-        models[model.name] = model
-    return list(models.values()), data
+    return list({model.name: model for model in models}.values()), data
 
 
 def _splits(session: Session, models: Sequence[Model], data: str | Path | None) -> dict[str, Split]:

@@ -17,8 +17,8 @@ from ompcli.core.progress import Advance, Progress
 from ompcli.core.specs import ModelConfig
 from ompcli.defences import is_built_in
 from ompcli.models.folding import classifier
-from ompcli.models.runtime import OnnxModule
 from ompcli.store.folder import load_folder, outline, save_folder
+from ompcli.store.runtime import OnnxModule
 from ompcli.training.plan import Plan
 
 _LARGEST_EXPORT = 2**31

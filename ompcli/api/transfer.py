@@ -1,7 +1,6 @@
 """ompcli.transfer."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Unpack
 
 from ompcli.api.gallery import gallery
@@ -14,9 +13,9 @@ from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import TransferResult
 from ompcli.evaluation.runner import evaluate
 from ompcli.models.selection import parse_path, select_model
-from ompcli.store.model import Model, OnnxModel, check_alike
+from ompcli.store.model import Model, check_alike
 from ompcli.store.reorder import reordered
-from ompcli.store.resolve import resolve_any
+from ompcli.store.resolve import resolve_all
 
 
 @with_gradients
@@ -51,16 +50,12 @@ def transfer(
     """
     session = Session("transfer", options, report, plot, overwrite, progress)
     options = session.options
-    seed, part, size = options["seed"], options["split"], options["image_size"]
-    origin = resolve_any(source, options["data"], part, size)
-    if isinstance(origin, OnnxModel):
-        raise InputError(f"{origin.name} has no gradients: an ONNX file can only be a target")
+    seed = options["seed"]
+    (origin, *others), _ = resolve_all([source, *targets], options)
     if not targets and not origin.paths:
         raise InputError(f"{origin.name} has no paths to set against each other: name a target")
     data = options["data"] or origin.default_data
-    models = [resolve_any(target, data, part, size) for target in dict.fromkeys(targets)] or [
-        origin
-    ]
+    models = list({model.name: model for model in others}.values()) or [origin]
     check_alike([origin, *models])
     planned = plan_attacks(options, origin.protocol)
     specs = [spec.model_copy(update={"keep": "last"}) for spec in planned]
@@ -74,13 +69,13 @@ def transfer(
     session.guard([origin, *models], data)
     split = session.load(origin, data, [origin, *(m for m in models if m is not origin)])
     sources, scored = select_model(origin, attacked, split, options), {}
-    with TemporaryDirectory() as scratch:
-        for model, path in zip(models, paths, strict=True):
-            if model is origin and path == attacked:
-                scored[model.name] = sources.whole
-                continue
-            target = reordered(model, origin, Path(scratch))
-            scored[model.name] = select_model(target, path, split, options).whole
+    if fault := sources.why_no_gradients:
+        raise InputError(f"{origin.name} has no gradients, since {fault}: name it as a target")
+    for model, path in zip(models, paths, strict=True):
+        if model is origin and path == attacked:
+            scored[model.name] = sources.whole
+            continue
+        scored[model.name] = select_model(reordered(model, origin), path, split, options).whole
     progress(Note(f"Source: {origin.describe()}"))
     if split.files and any(_crop(model) != _crop(origin) for model in models):
         progress(Note("A target crops photos in its own way, and here gets the source's pixels"))
