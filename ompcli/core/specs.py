@@ -31,11 +31,13 @@ class Preprocessing(Spec):
     """The middle share of a photo's side that is kept when it is resized."""
     crop_mode: Literal["center", "squash", "border"] = "center"
     """timm's names. A photo is cropped to the model's shape, stretched to it, or padded to it."""
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] = "bilinear"
     resizes: bool = False
     """Whether arrays of another size are resized, as photos always are, and not refused."""
     resize_first: bool = False
     """Whether a photo is resized and then cropped at whole pixels, as timm and torchvision do."""
+    crop_rounds_down: bool = Field(default=False, exclude_if=lambda value: not value)
+    """Whether a crop between two pixels starts at the first, as in transformers."""
     pixel_max: Annotated[float, Field(gt=0)] | None = None
     """The value of white in data that does not fill its type."""
     rounds_to_8_bits: bool = False

@@ -95,7 +95,7 @@ def labels_by_name(names: list[str], classes: tuple[str, ...], data: str) -> tor
     # A network with 1,000 unnamed outputs is ImageNet's if its folders are.
     if len(classes) == 1000 and classes in (imagenet_classes(), numbered_classes(1000)):
         for label, aliases in enumerate(_imagenet()):
-            for alias in aliases:
+            for alias in (*aliases, ", ".join(aliases[1:])):  # The last is transformers' label.
                 loose[_loosely(alias)].add(label)
     folders = list(dict.fromkeys(names))
     if class_numbers(folders) and not any(name.isdecimal() for name in classes):

@@ -23,6 +23,8 @@ def fit_photo(
     height, width = _resized_size(photo.height, photo.width, inputs)
     fitted = Image.new(photo.mode, size, border)
     corner = (_offset(width, inputs.width), _offset(height, inputs.height))
+    if inputs.crop_rounds_down:
+        corner = (-((width - inputs.width) // 2), -((height - inputs.height) // 2))
     fitted.paste(photo.resize((width, height), method), corner)
     return fitted
 
@@ -69,7 +71,10 @@ def _middle(images: Tensor, inputs: Preprocessing) -> Tensor:
 
 
 def _interpolated(images: Tensor, size: tuple[int, int], inputs: Preprocessing) -> Tensor:
-    resized = functional.interpolate(images, size, mode=inputs.interpolation, antialias=True)
+    if inputs.interpolation == "nearest":
+        return functional.interpolate(images, size, mode="nearest-exact")
+    mode = inputs.interpolation.replace("lanczos", "bicubic")
+    resized = functional.interpolate(images, size, mode=mode, antialias=True)
     return resized.clamp(0, 1) if resized.is_floating_point() else resized
 
 
