@@ -11,6 +11,7 @@ from ompcli.attacks.problem import Problem
 from ompcli.attacks.rules import SHARP, Rule
 from ompcli.attacks.step import Runs
 from ompcli.attacks.verifier import Verifier
+from ompcli.core.devices import precise
 from ompcli.core.options import AttackOptions
 
 _MOMENTUM = 0.25
@@ -43,7 +44,7 @@ class Halving(Rule):
         return found
 
     def begin(self, runs: Runs) -> Runs:
-        lowest = torch.full_like(runs.sharpness, -torch.inf, dtype=torch.float64)
+        lowest = precise(torch.full_like(runs.sharpness, -torch.inf))
         state = vars(runs) | {
             "step_size": 2 * runs.eps,
             "sharpness": torch.full_like(runs.sharpness, SHARP),
@@ -66,7 +67,7 @@ class Halving(Rule):
         runs = replace(
             runs,
             best_gradient=torch.where(_wide(score >= best_score), gradient, runs.best_gradient),
-            last_score=score.double(),
+            last_score=precise(score),
             rises=runs.rises + (score > runs.last_score),
         )
         if (steps := self.checkpoints().get(number)) is None:

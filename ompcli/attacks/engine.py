@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ompcli.attacks.rules import Rule
 from ompcli.attacks.step import Objective, Runs, evaluate, move, step
-from ompcli.core.devices import padded_size
+from ompcli.core.devices import padded_size, precise
 from ompcli.threats.base import Threat
 
 
@@ -69,7 +69,7 @@ def best_iterate(
     images = runs.row if images is None else images
     fallen = torch.zeros(int(images.max()) + 1, dtype=torch.bool, device=images.device)
     found = torch.empty_like(runs.points)
-    lowest = torch.full_like(runs.sharpness, -torch.inf, dtype=torch.float64)
+    lowest = precise(torch.full_like(runs.sharpness, -torch.inf))
     runs = rule.begin(replace(runs, best=runs.points, best_score=lowest))
     count, batches = len(runs), _batches(runs, batch_size, pace)
     if runs.gradient is None:

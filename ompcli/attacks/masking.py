@@ -18,6 +18,7 @@ from ompcli.attacks.rules import Falling
 from ompcli.attacks.square import square
 from ompcli.attacks.step import Runs
 from ompcli.attacks.verifier import Verifier
+from ompcli.core.devices import precise
 from ompcli.core.draws import own_stream
 from ompcli.models.attacked import AttackedModel
 
@@ -231,6 +232,5 @@ def _agree(own: Tensor, other: Tensor | None) -> bool:
 
 
 def _cosine(one: Tensor, other: Tensor) -> Tensor:
-    return functional.cosine_similarity(
-        one.flatten(1).double(), other.flatten(1).double(), 1, 1e-300
-    )
+    one, other = precise(one.flatten(1)), precise(other.flatten(1))
+    return functional.cosine_similarity(one, other, 1, torch.finfo(one.dtype).tiny)

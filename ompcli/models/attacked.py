@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from ompcli.core.devices import batch_size_for, exact_float32, mixed_precision, padded_size
+from ompcli.core.devices import batch_size_for, exact_float32, mixed_precision, padded_size, precise
 from ompcli.core.draws import Draws
 from ompcli.models.logits import LARGEST, is_right, margin, split_logits
 
@@ -73,7 +73,7 @@ class AttackedModel:
         self, images: Tensor, logits: Tensor, labels: Tensor, draws: Draws, count: int
     ) -> Tensor:
         """Return [members, batch]: the chance of a right answer, on draws that no attack saw."""
-        return is_right(logits, labels).double()
+        return precise(is_right(logits, labels))
 
     def never_gives(self, logits: Tensor, classes: Tensor) -> Tensor:
         """Return [batch]: whether no member answers with the image's class."""
@@ -90,7 +90,7 @@ class AttackedModel:
         the margin.
         """
         lead = margin(logits, labels) if lead is None else lead
-        mean = lead.nan_to_num(torch.inf).double().mean(0)
+        mean = precise(lead.nan_to_num(torch.inf)).mean(0)
         return (~is_right(logits, labels)).sum(0) + mean.atan() / math.pi
 
     def class_margins(self, logits: Tensor, labels: Tensor) -> Tensor:

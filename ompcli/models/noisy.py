@@ -7,6 +7,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
+from ompcli.core.devices import precise
 from ompcli.core.draws import Draws
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.logits import is_right, split_logits
@@ -32,7 +33,7 @@ class NoisyModel(AttackedModel):
     @cached_property
     def deviations(self) -> Tensor:
         """[members, classes, classes]: the deviation of the gap between two logits."""
-        return torch.cdist(self.root.double(), self.root.double()).float().clamp_min(1e-12)
+        return torch.cdist(precise(self.root), precise(self.root)).float().clamp_min(1e-12)
 
     def sample(self, logits: Tensor, normal: Tensor) -> Tensor:
         """Return [members, draws, batch, classes] for normal draws [batch, draws, width]."""
@@ -53,7 +54,7 @@ class NoisyModel(AttackedModel):
         for rows in (slice(start, start + size) for start in range(0, len(labels), size)):
             normal = draws[rows].normal("verifier", count, self.root.shape[-1])
             sampled = self.sample(logits[:, rows], normal)
-            parts.append(is_right(sampled, labels[rows]).double().mean(1))
+            parts.append(precise(is_right(sampled, labels[rows])).mean(1))
         return torch.cat(parts, 1)
 
     def never_gives(self, logits: Tensor, classes: Tensor) -> Tensor:
@@ -71,7 +72,7 @@ class NoisyModel(AttackedModel):
         """Rank by the odds of a wrong answer, which still differ where its chance rounds to 0."""
         if lead is not None:
             return super().score(logits, labels, lead)
-        leads = self._leads(logits, labels).double()
+        leads = precise(self._leads(logits, labels))
         log_right = torch.special.log_ndtr(-leads).sum(-1).nan_to_num(-torch.inf)
         log_wrong = torch.special.log_ndtr(leads).logsumexp(-1).nan_to_num(0).clamp_max(0)
         return log_wrong.logsumexp(0) - log_right.logsumexp(0)

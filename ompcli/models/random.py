@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ompcli.core.devices import precise
 from ompcli.core.draws import Draws
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.logits import is_right, margin, split_logits
@@ -39,7 +40,7 @@ class RandomModel(AttackedModel):
         self, images: Tensor, logits: Tensor, labels: Tensor, draws: Draws, count: int
     ) -> Tensor:
         answers = [is_right(AttackedModel.logits(self, images), labels) for _ in range(count)]
-        return torch.stack(answers).double().mean(0)
+        return precise(torch.stack(answers)).mean(0)
 
     def never_gives(self, logits: Tensor, classes: Tensor) -> Tensor:
         lead = margin(logits, classes)
@@ -51,7 +52,7 @@ class RandomModel(AttackedModel):
 
     def score(self, logits: Tensor, labels: Tensor, lead: Tensor | None = None) -> Tensor:
         """Rank by the mean margin, which a few draws estimate better than the share wrong."""
-        return margin(logits, labels).double().mean(0).nan_to_num(torch.inf)
+        return precise(margin(logits, labels)).mean(0).nan_to_num(torch.inf)
 
     def class_margins(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Return the mean margin less two deviations, as a single member's."""
