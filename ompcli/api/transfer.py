@@ -1,17 +1,15 @@
 """ompcli.transfer."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from ompcli.api.gallery import gallery
 from ompcli.api.session import Session
-from ompcli.attacks.planning import plan_attacks
 from ompcli.core.devices import with_gradients
 from ompcli.core.errors import InputError
 from ompcli.core.options import AttackOptions
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import TransferResult
-from ompcli.evaluation.runner import evaluate
 from ompcli.models.selection import parse_path, select_model
 from ompcli.store.model import Model, check_alike
 from ompcli.store.reorder import reordered
@@ -23,6 +21,9 @@ def transfer(
     source: str | Path | None = None,
     *targets: str | Path,
     source_path: int | str | None = None,
+    name: str | Sequence[str] | None = None,
+    per_image: str | Path | None = None,
+    fail_under: float | str | None = None,
     report: str | Path | None = None,
     plot: str | Path | None = None,
     overwrite: bool = False,
@@ -39,6 +40,9 @@ def transfer(
         *targets: The models that are scored. These may be ONNX files too.
         source_path: The source's path, or a mode as for `path`. By default 0, or with no target,
             each path in turn.
+        name: The targets' names in tables, in their order.
+        per_image: A .csv file for a line per image and row.
+        fail_under: A percentage. The result's `gate` says whether every row reaches it.
         report: An .html file for a self-contained report.
         plot: A .png, .svg or .pdf file for the heat map, or for accuracy against radius.
         overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
@@ -48,16 +52,26 @@ def transfer(
     Raises:
         InputError: An option, a model or the data cannot be used, or the models do not match.
     """
-    session = Session("transfer", options, report, plot, overwrite, progress)
+    session = Session(
+        "transfer",
+        options,
+        progress,
+        name=name,
+        per_image=per_image,
+        fail_under=fail_under,
+        report=report,
+        plot=plot,
+        overwrite=overwrite,
+    )
     options = session.options
-    seed = options["seed"]
-    (origin, *others), _ = resolve_all([source, *targets], options)
+    origin, *others = session.with_classes(resolve_all([source, *targets], options)[0])
     if not targets and not origin.paths:
         raise InputError(f"{origin.name} has no paths to set against each other: name a target")
     data = options["data"] or origin.default_data
     models = list({model.name: model for model in others}.values()) or [origin]
+    session.set_names(models)
     check_alike([origin, *models])
-    planned = plan_attacks(options, origin.protocol)
+    planned = session.plan(origin.protocol)
     specs = [spec.model_copy(update={"keep": "last"}) for spec in planned]
     if thorough := next((s.attack for s in specs if s.attack not in ("fgsm", "pgd")), None):
         raise InputError(
@@ -80,18 +94,9 @@ def transfer(
     if split.files and any(_crop(model) != _crop(origin) for model in models):
         progress(Note("A target crops photos in its own way, and here gets the source's pixels"))
 
-    outcomes = evaluate(origin.name, sources, split, specs, seed, scored=scored, progress=progress)
+    outcomes = session.evaluate(origin.name, sources, split, specs, scored=scored)
     chosen_path = [] if source_path is None else ["--source-path", str(source_path)]
-    return session.finish(
-        TransferResult,
-        [outcome.row for outcome in outcomes],
-        split,
-        [origin.name, *map(str, targets), *chosen_path],
-        lambda: [
-            gallery(name, sources.attacked[0].model, classifiers, split, specs[-1], seed)
-            for name, classifiers in scored.items()
-        ],
-    )
+    return session.finish(TransferResult, outcomes, [origin.name, *map(str, targets), *chosen_path])
 
 
 def _crop(model: Model) -> dict[str, object]:
