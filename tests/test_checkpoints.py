@@ -14,7 +14,8 @@ from torch import nn
 
 import ompcli
 from helpers import SLOW
-from networks import (
+from ompcli.store.resolve import resolve_any
+from own_network import (
     MEAN,
     SOURCE,
     STD,
@@ -26,7 +27,6 @@ from networks import (
     trained,
     write_data,
 )
-from ompcli.store.resolve import resolve_any
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

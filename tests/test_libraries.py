@@ -141,6 +141,7 @@ def test_a_model_of_the_hub_answers_as_the_pipeline_does(reference):
     for photo, chances in zip(photos, logits.softmax(1), strict=True):
         (top,) = pipeline(photo, top_k=1)
         assert top["label"].startswith(model.config.classes[chances.argmax()])
+        assert "timm" in reference or top["label"] == model.config.classes[chances.argmax()]
         assert chances.max().item() == pytest.approx(top["score"], abs=0.01)
     assert model.config.classes[split.labels[0]] == "military uniform"
 

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import ompcli
-from networks import EPS, MEAN, STD, Around, figures, held_out, normalising, reference, trained
+from ompcli.core.devices import has_bfloat16, pick_device
+from own_network import EPS, MEAN, STD, Around, figures, held_out, normalising, reference, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 Pair = namedtuple("Pair", "aux_logits logits")
@@ -83,6 +84,7 @@ MODULES = {
     "float64": lambda: normalising().double(),
     "casts its input": lambda: Around(normalising().double(), lambda net, x: net(x.double())),
     "parallel": lambda: nn.DataParallel(normalising()),
+    "compiled": lambda: torch.compile(normalising(), backend="eager"),
     "traced": lambda: torch.jit.trace(normalising(), held_out()[0][:2]),
     "frozen": lambda: torch.jit.freeze(torch.jit.trace(normalising(), held_out()[0][:2])),
 }
@@ -100,7 +102,7 @@ def test_a_module_of_any_make_gets_the_plain_figures_and_is_left_as_it_was(name)
 
 @pytest.mark.parametrize("name", ["half", "int8"])
 def test_low_precision_ends_no_higher_than_by_transfer(name):
-    (images, labels), half = held_out(), normalising().half()
+    labels, half = held_out()[1], normalising().half()
     module = torch.ao.quantization.quantize_dynamic(normalising()) if name == "int8" else half
     examples = reference().adversarial.to(torch.half if name == "half" else torch.float32)
     answers = torch.cat([module(image[None]) for image in examples]).argmax(1)
@@ -126,3 +128,12 @@ def test_one_output_for_two_classes_gets_the_exact_figure(last):
 def test_a_module_that_gives_no_scores_is_refused():
     with pytest.raises(ompcli.InputError, match=r"gave torch\.int64 \(2,\): return its logits"):
         audit(Around(normalising(), lambda net, x: net(x).argmax(1)))
+
+
+def test_mps_is_chosen_only_by_name(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(ompcli.InputError, match="needs an Apple GPU"):
+        pick_device("mps")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert pick_device("mps").type == "mps" != pick_device("auto").type
+    assert not has_bfloat16(pick_device("mps"))

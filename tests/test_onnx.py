@@ -10,7 +10,7 @@ from onnxruntime import quantization
 from torch import nn
 
 import ompcli
-from networks import (
+from own_network import (
     EPS,
     MEAN,
     STD,

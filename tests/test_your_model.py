@@ -11,7 +11,7 @@ from onnxruntime import quantization
 from PIL import Image
 from torch import nn
 
-from networks import Around
+from own_network import Around
 from test_docs import blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore")

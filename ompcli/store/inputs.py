@@ -20,6 +20,7 @@ class Images:
     data: str | Path | None = None
     part: str = "test"
     size: int | None = None
+    labels: str | Path | None = None
 
     def fitting(
         self, name: object, stated: Sequence[int], attempt: Callable[[Preprocessing], Found]
@@ -37,7 +38,7 @@ class Images:
                 raise InputError(f"{name} does not say what images it takes: give --data")
             if not height and is_folder(self.data) and not has_one_size(self.data, self.part):
                 raise InputError(f"{self.data} has images of several sizes: give --image-size")
-            shape = natural_shape(self.data, self.part)
+            shape = natural_shape(self.data, self.part, labels=self.labels)
             height, width = height or shape[1], width or shape[2]
             other = shape[0] if self.data in NAMED else {1: 3, 3: 1}.get(shape[0], shape[0])
             choices = [channels or shape[0], channels or other]

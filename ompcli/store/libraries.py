@@ -81,7 +81,7 @@ def library_model(
     zeros = before(torch.zeros(1, *inputs.shape))
     classifier, count = adapted(freeze_in_place(network), zeros)
     classes = tuple(map(str, names)) if len(names) == count else numbered_classes(count)
-    if count == 1000 and (not names or _are_imagenets(classes)):
+    if count == 1000 and not names:
         classes = imagenet_classes()
     return ForeignModel(
         name=name,
@@ -109,12 +109,6 @@ def no_classifier(reference: str) -> InputError:
         f"{reference} has weights with no classifier, so it gives features and not classes: choose "
         f"fine-tuned weights{trainable if re.fullmatch(r'timm:[^/]+', reference) else ''}"
     )
-
-
-def _are_imagenets(classes: tuple[str, ...]) -> bool:
-    """Whether these are ImageNet's classes in their usual order, whichever synonyms they list."""
-    pairs = zip(classes, imagenet_classes(), strict=True)
-    return sum(ours.casefold() in theirs.casefold() for theirs, ours in pairs) > 950
 
 
 def _timm_classes(reference: str) -> int:

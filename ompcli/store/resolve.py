@@ -33,8 +33,9 @@ def resolve_any(
     options: Mapping[str, Any] | None = None,
 ) -> Model:
     """Load any MODEL. Someone else's network may need the data, and the `ModelOptions`."""
-    (given,) = given_for([reference], options or {})
-    return _load(reference, Images(data, part, image_size), given)
+    options = options or {}
+    (given,) = given_for([reference], options)
+    return _load(reference, Images(data, part, image_size, options.get("labels")), given)
 
 
 def resolve_all(
@@ -45,7 +46,8 @@ def resolve_all(
     A reference that comes with several checkpoints is named after each.
     """
     pairs = list(zip(references, given_for(references, options), strict=True))
-    images, models = Images(options["data"], options["split"], options["image_size"]), {}
+    images = Images(options["data"], options["split"], options["image_size"], options["labels"])
+    models = {}
     # A network that does not say what images it takes needs the data, which the others can name.
     for place in sorted(range(len(pairs)), key=lambda p: form_of(references[p]) in SILENT):
         reference, given = pairs[place]
