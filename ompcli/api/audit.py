@@ -60,7 +60,8 @@ def audit(
 
     Args:
         module: Takes images [N, C, H, W] in 0 to 1, so any normalisation is inside it, and gives
-            logits or probabilities [N, classes]. A copy is attacked, in evaluation mode.
+            logits or probabilities [N, classes]. They may be in a tuple, a dict or `.logits`.
+            It is attacked in evaluation mode.
         images: Floats in 0 to 1, or uint8. Or a DataLoader or a Dataset of images and labels,
             which is read once, and goes to disk if it is large.
         labels: Class numbers, or one-hot rows. None with a DataLoader or a Dataset.
@@ -69,7 +70,7 @@ def audit(
         target: A class number. An image then falls only if it is given this class.
         effort: Scales what the audit may spend.
         batch_size: By default, one that suits the device and the images.
-        device: auto, cpu, cuda or cuda:N.
+        device: auto, cpu, cuda, cuda:N, or mps (untested).
         seed: Fixes every random draw.
         draws: The fresh draws that each image is scored on, if the module is random.
         progress: Called with each `Note` and `Advance`.

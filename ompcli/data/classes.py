@@ -49,7 +49,7 @@ def class_order(classes: tuple[str, ...], reference: tuple[str, ...]) -> list[in
 
     Beside names, the numbers from 0 stand for places.
     """
-    if classes == reference:
+    if classes == reference or (_is_imagenet(classes) and _is_imagenet(reference)):
         return list(range(len(classes)))
     numbers = class_numbers(classes), class_numbers(reference)
     ours: Sequence[object] = classes
