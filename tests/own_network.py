@@ -11,7 +11,7 @@ from torch.nn import functional
 import ompcli
 from helpers import sample
 
-EPS, MEAN, STD = 8 / 255, 0.3, 0.35
+EPS, EFFORT, MEAN, STD = 8 / 255, 0.2, 0.3, 0.35
 SOURCE = """
 from torch import nn
 
@@ -77,7 +77,7 @@ def held_out():
 def reference():
     """The audit of the plain module, whose every claim is checked by running that."""
     (images, labels), net = held_out(), normalising()
-    found = ompcli.audit(net, images, labels, EPS, device="cpu")
+    found = ompcli.audit(net, images, labels, EPS, effort=EFFORT, device="cpu")
     assert found.clean_accuracy == (net(images).argmax(1) == labels).double().mean()
     assert found.robust_accuracy == (net(found.adversarial).argmax(1) == labels).double().mean()
     assert 0.2 < found.robust_accuracy < found.clean_accuracy - 0.1
@@ -92,7 +92,8 @@ def write_data():
 
 def audited(model, **options):
     write_data()
-    (row,) = ompcli.attack(model, data="data.npz", audit=EPS, device="cpu", **options).results
+    options = {"data": "data.npz", "audit": EPS, "effort": EFFORT, "device": "cpu"} | options
+    (row,) = ompcli.attack(model, **options).results
     return row
 
 

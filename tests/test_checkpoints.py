@@ -16,6 +16,7 @@ import ompcli
 from helpers import SLOW
 from ompcli.store.resolve import resolve_any
 from own_network import (
+    EFFORT,
     MEAN,
     SOURCE,
     STD,
@@ -96,10 +97,10 @@ def test_one_command_gives_the_modules_figures(cli):
     write_data()
     safetensors.torch.save_file(keys(""), "net.safetensors")
     line = f"net.py:Net --weights net.safetensors --mean {MEAN} --std {STD} --data data.npz --json"
-    (row,) = cli(f"attack {line} --audit 8/255").json["results"]
+    (row,) = cli(f"attack {line} --audit 8/255 --effort {EFFORT}").json["results"]
     assert row["clean_accuracy"] == reference().clean_accuracy
     assert row["robust_accuracy"] == reference().robust_accuracy
-    assert cli(f"export {line} --out net.onnx").status == 0
+    assert cli(f"export {line} --out net.onnx --limit 8").status == 0
     assert figures(audited("net.onnx")) == figures(reference())
     assert "drop --mean" in cli("attack net.onnx --mean 0.5 --data data.npz").err
 

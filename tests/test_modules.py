@@ -11,7 +11,18 @@ from torch.nn.utils import parametrizations, prune
 
 import ompcli
 from ompcli.core.devices import has_bfloat16, pick_device
-from own_network import EPS, MEAN, STD, Around, figures, held_out, normalising, reference, trained
+from own_network import (
+    EFFORT,
+    EPS,
+    MEAN,
+    STD,
+    Around,
+    figures,
+    held_out,
+    normalising,
+    reference,
+    trained,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 Pair = namedtuple("Pair", "aux_logits logits")
@@ -39,8 +50,8 @@ CALLS = OUTPUTS | {
 }
 
 
-def audit(module, labels=None):
-    return ompcli.audit(module, held_out()[0], held_out()[1] if labels is None else labels, EPS)
+def audit(module):
+    return ompcli.audit(module, *held_out(), EPS, effort=EFFORT, device="cpu")
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -11,6 +11,7 @@ from torch import nn
 
 import ompcli
 from own_network import (
+    EFFORT,
     EPS,
     MEAN,
     STD,
@@ -179,7 +180,7 @@ def test_compare_and_transfer_take_a_source_and_its_files():
     write_data()
     torch.save(trained().state_dict(), "net.pt")
     options = {"weights": "net.pt", "mean": MEAN, "std": STD, "data": "data.npz"}
-    result = ompcli.compare("net.py:Net", export(trained()), audit=EPS, **options)
+    result = ompcli.compare("net.py:Net", export(trained()), audit=EPS, effort=EFFORT, **options)
     assert [figures(row) for row in result.results] == [figures(reference())] * 2
     (row,) = ompcli.transfer("net.onnx", "net.py:Net", pgd=EPS, **options).results
     assert row.robust_accuracy == pytest.approx(reference().robust_accuracy, abs=0.051)
