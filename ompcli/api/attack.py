@@ -4,18 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
+from ompcli.api.black_box import feasible, through_source
 from ompcli.api.saving import ImageFiles
 from ompcli.api.session import Session
-from ompcli.attacks.planning import as_black_box
 from ompcli.core import distributed
 from ompcli.core.devices import with_gradients
-from ompcli.core.errors import InputError
 from ompcli.core.options import AttackOptions
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import AttackResult
-from ompcli.core.specs import AttackSpec
-from ompcli.models.selection import Classifiers, Selection, parse_path, select, select_model
-from ompcli.store.model import OnnxModel, TorchModel
+from ompcli.models.selection import parse_path, select_model
+from ompcli.store.model import OnnxModel
 from ompcli.store.resolve import find_source, resolve_any
 
 
@@ -38,7 +36,7 @@ def attack(
 
     Args:
         model: A model folder, a zoo name, hf://owner/repo, one of the OMP authors' .pth files, an
-            .onnx file, timm:NAME, torchvision:NAME or file.py:function. None is the last run
+            .onnx file, file.py:Class, or another form of MODEL. None is the last run
             started from the working folder, or the zoo's sample model if there is none.
         save_adv: An .npz file for the adversarial images. Several rows get a suffixed file each.
         save_png: A new folder for them as PNG files. They are then scored after rounding.
@@ -71,7 +69,7 @@ def attack(
     )
     options, saved = session.options, ImageFiles(save_adv, save_png)
     data = options["data"]
-    loaded = resolve_any(model, data, options["split"], options["image_size"])
+    loaded = resolve_any(model, data, options["split"], options["image_size"], options)
     (loaded,) = session.with_classes([loaded])
     session.set_names([loaded])
     specs = session.plan(loaded.protocol, "audit" if isinstance(loaded, OnnxModel) else "pgd")
@@ -83,9 +81,9 @@ def attack(
     guard = session.guard([loaded, source or loaded], data)
     split = session.load(source or loaded, data, [loaded])
     attacked, selection, scored = loaded.name, select_model(loaded, path, split, options), None
-    if isinstance(loaded, OnnxModel):
-        specs = [as_black_box(spec) if spec.attack == "audit" else spec for spec in specs]
-        attacked, selection, scored = _through_source(loaded, source, selection, specs)
+    specs = feasible(specs, attacked, selection, progress, has_source=source is not None)
+    if isinstance(loaded, OnnxModel) and source and selection.why_no_gradients:
+        attacked, selection, scored = through_source(loaded, source, selection)
     paths = [
         path
         for classifiers in (scored.values() if scored else selection.attacked)
@@ -101,26 +99,3 @@ def attack(
     result = session.finish(AttackResult, outcomes, [loaded.name])
     result.files[:0] = images
     return result
-
-
-def _through_source(
-    graph: OnnxModel, source: TorchModel | None, own: Selection, specs: Sequence[AttackSpec]
-) -> tuple[str, Selection, dict[str, Classifiers] | None]:
-    """Return what to attack in a file's place, and what to score. A file has no gradients."""
-    attacked_model = own.whole.model
-    if source is not None:
-        path = parse_path(graph.source_path, source, ["ensemble"])
-        attacked = select(
-            source.net,
-            path,
-            attacked_model.device,
-            attacked_model.batch_size,
-            noise=attacked_model.is_noisy,
-        )
-        return source.name, attacked, {graph.name: own.whole}
-    if any(spec.attack != "black-box" and spec.eps for spec in specs):
-        raise InputError(
-            f"{graph.name} is an ONNX file, which has no gradients, and its source model is not at "
-            "hand: use --audit, which searches without them, or give it to transfer as a target"
-        )
-    return graph.name, own, None

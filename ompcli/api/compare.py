@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Unpack
 
+from ompcli.api.black_box import feasible
 from ompcli.api.session import Session
 from ompcli.core.devices import with_gradients
 from ompcli.core.errors import InputError
@@ -15,9 +16,8 @@ from ompcli.core.results import CompareResult
 from ompcli.data import is_folder
 from ompcli.data.split import Split
 from ompcli.models.selection import parse_path, select_model
-from ompcli.store.external import is_script
-from ompcli.store.model import Model, OnnxModel, check_alike
-from ompcli.store.resolve import resolve_any
+from ompcli.store.model import Model, check_alike
+from ompcli.store.resolve import resolve_all
 
 
 @with_gradients
@@ -86,7 +86,8 @@ def compare(
         split = splits[model.name]
         selection = select_model(model, paths[model.name], split, options)
         cache: Literal["renew", "keep"] = "renew" if fresh else "keep"
-        outcomes += session.evaluate(model.name, selection, split, specs, cache=cache)
+        attacks = feasible(specs, model.name, selection, progress)
+        outcomes += session.evaluate(model.name, selection, split, attacks, cache=cache)
     return session.finish(CompareResult, outcomes, [model.name for model in loaded], groups)
 
 
@@ -94,25 +95,12 @@ def _load(
     references: Sequence[str | Path], options: AttackOptions
 ) -> tuple[list[Model], str | Path | None]:
     """Return the models, and the data that they are compared on."""
-    part, size = options["split"], options["image_size"]
-    # A function's module may need the data, which the other models can name.
-    found = {
-        each: resolve_any(each, None, part, size) for each in references if not is_script(each)
-    }
-    own = {model.default_data: model.name for model in found.values() if model.default_data}
+    models, data = resolve_all(references, options)
+    own = {model.default_data: model.name for model in models if model.default_data}
     if len(own) > 1 and not options["data"]:
         first, second, *_ = own.values()
         raise InputError(f"{first} and {second} were trained on different data: give --data")
-    data, models = options["data"] or next(iter(own), None), {}
-    for reference in references:
-        model = found.get(reference) or resolve_any(reference, data, part, size)
-        if isinstance(model, OnnxModel):
-            raise InputError(
-                f"{model.name} is an ONNX file, which has no gradients, and a column takes one "
-                "attack: name the model that it came from"
-            )
-        models[model.name] = model
-    return list(models.values()), data
+    return list({model.name: model for model in models}.values()), data
 
 
 def _splits(session: Session, models: Sequence[Model], data: str | Path | None) -> dict[str, Split]:
