@@ -64,6 +64,11 @@ def test_a_defence_that_only_hides_its_gradient(name, bare):
     assert found.robust_accuracy <= truth + 0.02 or not found.reliable
 
 
+def test_a_random_model_is_found_out_behind_a_one_hot_output(bare):
+    assert ompcli.audit(DEFENCES["noisy votes"](bare[0]), *bare[1:3], 0).noisy
+    assert not ompcli.audit(DEFENCES["votes"](bare[0]), *bare[1:3], 0).noisy
+
+
 def test_real_int8_kernels(bare):
     net, images, labels, examples = bare
     defended = int8(net, images)

@@ -167,15 +167,24 @@ def _race(
             verifier.submit("BPDA", rows, found)
         return (clean - _margin(scored, found).clamp_min(0)).nan_to_num()
 
-    for how in [*_APPROXIMATIONS, _SMOOTHED] if suspect else _APPROXIMATIONS[:4]:
+    for how in _APPROXIMATIONS if suspect else _APPROXIMATIONS[:4]:
         model = _stand_in(problem, how)
         gradient = None if model is None else _try_gradient(part, points, model)
         if model and gradient is not None and not any(_agree(g, gradient) for g in gradients):
             gradients.append(gradient)
             gains[model] = gain(model)
-    if not gains:
+    if not (gains or suspect):
         return None, True
     own_gain = gain(problem.model)
+    # Smoothing costs several passes a step, so it must gain clearly more than all the rest.
+    if suspect and has_slope and (smoothed := _stand_in(problem, _SMOOTHED)):
+        found = gain(smoothed)
+        if all(
+            found.sum() > (1 + _CLEAR_LEAD) * each.sum() for each in (own_gain, *gains.values())
+        ):
+            gains[smoothed] = found
+    if not gains:
+        return None, True
     # The list runs from the simplest, which a later one must beat clearly.
     most = max(each.sum() for each in gains.values())
     best = next(model for model, each in gains.items() if each.sum() >= most - 0.02 * most.abs())

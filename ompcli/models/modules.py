@@ -1,9 +1,12 @@
 """Someone else's module as an attacked model. What kind it is, is found by running it."""
 
 import copy
+import pickle
 from contextlib import suppress
 from dataclasses import replace
+from random import getstate
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -112,14 +115,27 @@ def observed(model: AttackedModel, images: Tensor) -> AttackedModel:
     images = few(images).to(model.device)
     _check_batches(model, images)
     with own_stream(model.device, 0):
+        streams = _random_streams(model.device)
         logits = model.logits(images)
-        random = not all(
+        # One-hot rows and votes repeat on all but a few images, however random the model is.
+        is_discrete = bool(
+            (logits.sort().values.diff() == 0).any(-1).all() or (logits == logits.round()).all()
+        )
+        random = (is_discrete and streams != _random_streams(model.device)) or not all(
             are_close(logits, model.logits(images), _ROUNDING) for _ in range(_REPEATS)
         )
     sums = logits.sum(-1)
     softmax = bool((logits >= 0).all() and torch.allclose(sums, torch.ones_like(sums), atol=1e-3))
     model.probabilities = softmax
     return RandomModel(**vars(model)) if random else model
+
+
+def _random_streams(device: torch.device) -> bytes:
+    """Return the state of each global stream that a module may draw from."""
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    return pickle.dumps([getstate(), np.random.get_state(), *(s.numpy() for s in states)])
 
 
 def few(images: Tensor) -> Tensor:
