@@ -50,7 +50,7 @@ from ompcli.cli import app
         ("attack --device gpu", "unknown --device"),
         ("attack --audit 8/255 --protocol paper", "it is for --fgsm and --pgd"),
         ("attack timm:resnett18", "did you mean resnet18"),
-        ("attack timm:hf-hub:someone/model", "timm has no"),
+        ("attack timm:hf-hub:someone/model", "no folder at 'hf-hub:someone/model'"),
         ("attack torchvision:resnet19", "torchvision has no"),
         ("attack missing.py:build --data sample", "no file at 'missing.py'"),
         ("attack --image-size 64", "drop --image-size"),

@@ -79,7 +79,7 @@ def test_adding_a_model_costs_that_model(monkeypatch):
     assert kept(OMP) == [False]
     first = ompcli.compare(OMP, WCA, **QUICK)
     assert [row.kept for row in first.results] == [True, False]
-    monkeypatch.setattr("ompcli.evaluation.runner._Job.attack", None)
+    monkeypatch.setattr("ompcli.evaluation.job.Job.attack", None)
     assert ompcli.compare(OMP, WCA, **QUICK).entries == first.entries
 
 

@@ -23,7 +23,10 @@ def run_commands(cli, block, more):
     """Runs a page's commands, each with further options that keep it short."""
     for line in block.splitlines():
         _, command, *words = shlex.split(line, comments=True)
-        finished = cli(command, *words, *more.get(command, "").split())
+        extra = more.get(command, "").split()
+        for flag in set(extra[::2]) & set(words):
+            del words[words.index(flag) : words.index(flag) + 2]
+        finished = cli(command, *words, *extra)
         assert finished.status == 0, finished.err
     return finished
 

@@ -146,7 +146,7 @@ def with_layer(monkeypatch, layer):
         ("--arch timm:vit_giant_patch14_224", "GB of weights"),
         ("--arch torchvision:alexnet --image-size 28", "its own --image-size is 224"),
         ("--arch timm:test_resnet --batch-size 1", "raise --batch-size"),
-        ("--arch odd", "could not be exported"),
+        ("--arch odd", "cannot export this network"),
     ],
 )
 def test_what_would_fail_later_is_refused_at_once(

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from ompcli.core.devices import exact_float32, has_bfloat16
 from ompcli.core.draws import own_stream
-from ompcli.core.errors import InputError, first_line
+from ompcli.core.errors import InputError
 from ompcli.models.attacked import AttackedModel
 from ompcli.models.folding import fold, observed_pairs
 from ompcli.models.logits import are_close
 from ompcli.models.random import RandomModel
-from ompcli.store.adapter import adapted, freeze_in_place, frozen, unwrapped
+from ompcli.store.adapter import Adapter, adapted, freeze_in_place, frozen, unwrapped
 
 _REPEATS = 12
 """A model that picks one of two networks for each batch shows it in all but 1 case in 2,000."""
@@ -169,15 +169,15 @@ def _check_batches(model: AttackedModel, images: Tensor) -> None:
     if all(are_close(usual, logits, _ROUNDING) for logits in changed):
         return
     model.batch_dependent = True
-    try:
-        alone = _seeded(model, first)
-    except Exception as error:  # It is the user's own code.
+    alone = _seeded(model, first)
+    if all(are_close(alone, logits, _SLIGHT) for logits in (usual, *changed)):
+        return
+    if any(isinstance(each, Adapter) and each.has_failed_on_one for each in model.module.modules()):
         raise InputError(
             "the network's answer on an image depends on the rest of its batch, and it cannot take "
-            f"one image alone ({first_line(error)}): give its BatchNorm running statistics"
-        ) from None
-    if not all(are_close(alone, logits, _SLIGHT) for logits in (usual, *changed)):
-        model.batch_size = 1
+            "one image alone: give its BatchNorm running statistics"
+        )
+    model.batch_size = 1
 
 
 def faster(model: AttackedModel, images: Tensor) -> AttackedModel:

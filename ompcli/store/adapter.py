@@ -55,6 +55,11 @@ class Adapter(nn.Module):
         self._failed.add(count)
         return logits
 
+    @property
+    def has_failed_on_one(self) -> bool:
+        """Whether a single image has had to be run among copies of itself."""
+        return 1 in self._failed
+
     def _once(self, images: Tensor) -> Tensor:
         inputs = images if _kind(images) == _kind(self.like) else images.to(self.like)
         logits = logits_in(self.module(inputs), images.shape[0], self.module)
