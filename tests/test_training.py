@@ -54,14 +54,24 @@ def test_algorithm_1_takes_a_clean_step_and_then_an_adversarial_one():
     made = plan(recipe="paper", omp="c", paths=4, adv="pgd", augment="none", limit=4)
     net, calls = build_network(made.config), []
     net.register_forward_pre_hook(lambda _, args: calls.append((net.training, *args)))
+    ascended = []
+
+    def watch(_, inputs, logits):
+        logits.register_hook(
+            lambda g: ascended.append(g.flatten(1).any(1).nonzero()[:, 0].tolist())
+        )
+
+    net.register_forward_hook(watch)
     trainer = Trainer(net, Defence(), made.recipe, made.train, torch.device("cpu"))
     trainer.optimisers.each["optimiser"].register_step_post_hook(
         lambda *_: calls.append(("step", None, ()))
     )
     trainer.epoch(10, lambda share: None)
     update = [(True, 4), ("step", 0)]
-    assert [(mode, len(paths)) for mode, _, paths in calls] == update + [(False, 1)] * 7 + update
-    assert len({paths[0] for _, _, paths in calls[2:9]}) > 1
+    assert [(mode, len(paths)) for mode, _, paths in calls] == update + [(False, 4)] * 7 + update
+    # All paths cost one pass, and the adversary ascends the loss of one that it draws at each step.
+    assert [len(paths) for paths in ascended] == [4] + [1] * 7 + [4]
+    assert len({paths[0] for paths in ascended[1:8]}) > 1
     assert (calls[9][1] - calls[0][1]).abs().max().item() == pytest.approx(0.013, abs=1e-6)
 
 

@@ -1,6 +1,7 @@
 """Choosing a device, and the precision to use on it."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,9 @@ import torch
 
 from ompcli.core import distributed
 from ompcli.core.errors import InputError, unknown
+
+# torch 2.9.0 warns of the older TF32 switches, which `exact_float32` must set too.
+warnings.filterwarnings("ignore", "Please use the new API settings to control TF32")
 
 with_gradients = torch.inference_mode(False)
 """Decorates a public function. In its caller's inference mode, no attack would have a gradient."""
