@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import ompcli
-from helpers import NORMS, OMP, WCA, Then, after, as_split, attack_module, linear_problem, sample
+from helpers import NORMS, OMP, SLOW, WCA, Then, after, as_split, attack_module, linear_problem, sample
 from ompcli.attacks import masking
 from ompcli.attacks.planning import as_black_box, plan_attacks
 from ompcli.core.devices import exact_float32, has_bfloat16, pick_device
@@ -171,7 +171,7 @@ def test_an_interrupted_audit_resumes_to_the_same_result():
     assert torch.equal(ompcli.audit(module, split.pixels, split.labels, 0.01).scores, whole.scores)
 
 
-@pytest.mark.parametrize("model", ["omp-c", "omp-a"])
+@pytest.mark.parametrize("model", [pytest.param("omp-c", marks=SLOW), "omp-a"])
 def test_each_path_gets_its_own_audits_verdict(model, omp_a, device):
     model, options = (
         OMP if model == "omp-c" else omp_a,

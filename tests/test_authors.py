@@ -38,7 +38,8 @@ def test_one_path_of_each_layout(name, path, authors, cifar):
     assert 100 * found == pytest.approx(reference(authors, name)["clean"][path], abs=0.03)
 
 
-@pytest.mark.parametrize("name", [PLAIN, *(pytest.param(name, marks=SLOW) for name in OMP_FILES)])
+@pytest.mark.parametrize("name", [PLAIN, *OMP_FILES])
+@SLOW
 def test_the_papers_figures(name, authors, cifar):
     expected, model = reference(authors, name), resolve(authors / name)
     attacks = {attack: "8/255" for attack in ("fgsm", "pgd") if attack in expected}
@@ -90,6 +91,7 @@ def test_the_audit_is_within_half_a_point_of_autoattack(authors, cifar):
     assert len(set(standing) - set(verdict["robust_indices"])) <= 0.005 * len(some)
 
 
+@SLOW
 def test_recalibration_lifts_the_worst_path(authors, cifar, cli):
     result = cli("recalibrate --out even --json", authors / omp("a", 1)).json
     assert min(result["before"]) < 0.2
