@@ -99,6 +99,8 @@ class Audit(Attack):
                 replace(r, method="gradient") if r.method == "softened" else r for r in rounds
             ]
         spend(verifier, pairs, rounds, self.spec.effort, yields)
+        if problem.model.is_noisy:
+            play_within(verifier, pairs, schedule.ON_NOISY, self.spec.effort)
         play_within(verifier, pairs, schedule.LAST_LOOK, self.spec.effort)
         verifier.broken_late += sum(verifier.broken.values()) - before
         paths = earlier.paths + 1 if earlier else 1

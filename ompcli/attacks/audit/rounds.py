@@ -72,7 +72,7 @@ def _propose(
     if each.method == "softened":
         problem = problem.on(softened(problem.model, repeat))
     if each.start != "best":
-        start = problem.random_start(key)
+        start = problem.clean if each.start == "clean" else problem.random_start(key)
     if each.start == "odi":
         start = _diversified(problem, start, 2 * problem.draws.uniform(f"{key} odi", classes) - 1)
     loss = each.loss

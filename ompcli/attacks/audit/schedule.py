@@ -17,7 +17,7 @@ class Round:
     """PGD on the gradient or on its softened form, one linear optimum, or queries of Square."""
     loss: Literal["pair", "nearest members", "margin", "ce"] = "pair"
     """The first two aim at the pair's class. The others run once for an image, untargeted."""
-    start: Literal["best", "random", "odi"] = "best"
+    start: Literal["best", "clean", "random", "odi"] = "best"
     """ODI first moves the logits in a random direction (Tashiro, Song and Ermon, 2020)."""
     first_step: float = 2.0
     """In radii."""
@@ -70,6 +70,8 @@ BY_YIELD = (
     Round("Square", 13, 1200, "square", "margin", start="random", usual_move=0.001, tried=False),
 )
 """Each takes as many pairs, as often, as its measured moves justify."""
+ON_NOISY = Round("longer runs", 14, 100, loss="margin", start="clean", within=0.25)
+"""A noisy model's accuracy falls with every margin near 0, not only with those that cross it."""
 LAST_LOOK = Round("longer runs", 9, 30, first_step=0.5, exact=True, within=0.01)
 OTHER_PATHS = (
     Round("other paths", 10, 8, first_step=0.5, within=0.15, noisy_pairs=2),
