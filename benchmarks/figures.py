@@ -151,23 +151,6 @@ def training_pgd() -> str:
     return table(["PGD", "Time, with ours as 1", "Final cross-entropy"], lines)
 
 
-def commands() -> str:
-    lines = []
-    for each in results("commands").values():
-        peer = each["peers"][0] if each["peers"] else None
-        ratio = f"{peer['ratio']:.1f}x {peer['name']}" if peer else ""
-        lines.append(
-            [
-                f"`{each['model']}`",
-                f"`{each['work']}`",
-                each["images"],
-                f"{each['seconds']:.2f}",
-                ratio,
-            ]
-        )
-    return table(["Model", "Work", "Images", "Seconds", "Over the fastest peer"], lines)
-
-
 TABLES: dict[str, Callable[[], str]] = {
     make.__name__: make
     for make in (
@@ -180,7 +163,6 @@ TABLES: dict[str, Callable[[], str]] = {
         masking,
         curves,
         training_pgd,
-        commands,
     )
 }
 

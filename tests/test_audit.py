@@ -6,7 +6,18 @@ import torch
 from torch import nn
 
 import ompcli
-from helpers import NORMS, OMP, SLOW, WCA, Then, after, as_split, attack_module, linear_problem, sample
+from helpers import (
+    NORMS,
+    OMP,
+    SLOW,
+    WCA,
+    Then,
+    after,
+    as_split,
+    attack_module,
+    linear_problem,
+    sample,
+)
 from ompcli.attacks import masking
 from ompcli.attacks.planning import as_black_box, plan_attacks
 from ompcli.core.devices import exact_float32, has_bfloat16, pick_device
