@@ -72,13 +72,37 @@ class CommonOptions(TypedDict, total=False):
     seed: Annotated[int, Field(default=0, ge=0, lt=2**63), Help("Fixes every draw.", "N", _DATA)]
 
 
-class TrainOptions(CommonOptions, total=False):
+class ModelOptions(CommonOptions, total=False):
+    """What someone else's network does not say of itself."""
+
+    weights: Annotated[
+        str | Path | Sequence[str | Path] | None,
+        Unset,
+        Help("A checkpoint for file.py:Class or timm:NAME.", "FILE", _OWN, repeats=True),
+    ]
+    model_arg: Annotated[
+        str | Sequence[str] | Mapping[str, Any] | None,
+        Unset,
+        Help("An argument of the class, such as depth=34.", "NAME=VALUE", _OWN, repeats=True),
+    ]
+    mean: Annotated[
+        PerChannel | None, Unset, Help("To subtract: one number, or one a channel.", "M", _OWN)
+    ]
+    std: Annotated[PerChannel | None, Unset, Help("To divide by, after that.", "S", _OWN)]
+    input_scale: Annotated[
+        Positive | None, Unset, Help("255, for a model that takes 0 to 255.", "X", _OWN)
+    ]
+    image_size: Annotated[Side | None, Unset, Help("The side of its images.", "N", _OWN)]
+
+
+class TrainOptions(ModelOptions, total=False):
     arch: Annotated[
         str,
         Field(default="resnet20"),
         Help(
-            "resnet18, 20 or 32, vgg11, 13, 16 or 19, a pretrained timm:NAME or torchvision:NAME, "
-            "or one that a package registers.",
+            "resnet18, 20 or 32, preact-resnet18, wrn-DEPTH-WIDTH, vgg11, 13, 16 or 19; a "
+            "pretrained timm:NAME, torchvision:NAME or transformers:NAME; file.py:Class; or one "
+            "that a package registers.",
             "NAME",
         ),
     ]
@@ -129,6 +153,9 @@ class TrainOptions(CommonOptions, total=False):
         Field(default=None, le=4096),
         Help("The bottleneck's width. Default: 32, or 256 past 10 classes.", "N", _WCA),
     ]
+    from_scratch: Annotated[
+        bool, Off, Help("Start a library's network from random weights.", "", _OWN)
+    ]
     init: Annotated[
         str | Path | None, Unset, Help("Start from this trained model.", "MODEL", _RECIPE)
     ]
@@ -169,29 +196,6 @@ class TrainOptions(CommonOptions, total=False):
     ]
     image_size: Annotated[Side | None, Unset, Help("Resize the images to this side.", "N", _DATA)]
     labels: Labels
-
-
-class ModelOptions(CommonOptions, total=False):
-    """What someone else's network does not say of itself."""
-
-    weights: Annotated[
-        str | Path | Sequence[str | Path] | None,
-        Unset,
-        Help("A checkpoint for file.py:Class or timm:NAME.", "FILE", _OWN, repeats=True),
-    ]
-    model_arg: Annotated[
-        str | Sequence[str] | Mapping[str, Any] | None,
-        Unset,
-        Help("An argument of the class, such as depth=34.", "NAME=VALUE", _OWN, repeats=True),
-    ]
-    mean: Annotated[
-        PerChannel | None, Unset, Help("To subtract: one number, or one a channel.", "M", _OWN)
-    ]
-    std: Annotated[PerChannel | None, Unset, Help("To divide by, after that.", "S", _OWN)]
-    input_scale: Annotated[
-        Positive | None, Unset, Help("255, for a model that takes 0 to 255.", "X", _OWN)
-    ]
-    image_size: Annotated[Side | None, Unset, Help("The side of its images.", "N", _OWN)]
 
 
 class AttackOptions(ModelOptions, total=False):
