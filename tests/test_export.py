@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -10,7 +11,9 @@ import torch
 import ompcli
 from helpers import OMP, SLOW, WCA, sample, save_model
 from ompcli.archs import ARCHS
-from ompcli.store.resolve import resolve
+from ompcli.models.logits import largest_difference
+from ompcli.store.resolve import resolve, resolve_any
+from ompcli.store.runtime import OnnxModule
 
 
 def run(file, **feeds):
@@ -138,3 +141,35 @@ def test_a_network_that_torch_cannot_export_gets_one_line(cli):
     status, _, err = cli("export net.py:Net --data sample --limit 4")
     assert (status, err.count("\n")) == (2, 1)
     assert "torch cannot export" in err
+
+
+MASKED = """
+import torch
+class Net(torch.nn.Module):
+    def forward(self, x):  # The nearest of three greys, and a class that is switched off.
+        logits = -100 * (x.mean((1, 2, 3))[:, None] - torch.tensor([30, 120, 210, 0]) / 255) ** 2
+        return logits.masked_fill(torch.arange(4) == 3, -torch.inf)
+"""
+
+
+def test_labels_and_class_names_with_a_class_that_is_switched_off(cli, tiny, monkeypatch):
+    Path("net.py").write_text(MASKED)
+    Path("names.txt").write_text("dark\ngrey\nlight\noff\n")
+    with np.load(tiny) as arrays:
+        np.save("x.npy", arrays["x_train"]), np.save("y.npy", arrays["y_train"])
+    seen, forward = [], OnnxModule.forward
+    monkeypatch.setattr(OnnxModule, "forward", lambda it, x: seen.append(len(x)) or forward(it, x))
+    result = cli("export net.py:Net --data x.npy --labels y.npy --classes names.txt --json").json
+    # The greys lie 90/255 apart, so no image can fall.
+    assert (result["n"], result["clean_accuracy"], result["robust_accuracy"]) == (48, 1, 1)
+    assert result["max_difference"] < 1e-5
+    assert seen.count(48) == 2  # The clean images, and the adversarial ones.
+    assert resolve_any(result["file"]).config.classes == ("dark", "grey", "light", "off")
+    assert run(result["file"], images=torch.rand(2, 1, 28, 28))[:, 3].isneginf().all()
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, -1e4, -1e9])
+def test_a_masked_class_hides_no_difference(mask):
+    logits = torch.tensor([[4.0, 1.0, mask], [-2.0, 0.0, mask]])
+    assert largest_difference(logits, logits + torch.tensor([0, 1, 0])) == 0.25
+    assert not largest_difference(logits, logits.clamp_min(-5)) < 0.9

@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -27,3 +30,17 @@ def test_another_networks_images_move_the_features_less(cli):
     assert other.layers[-1].change < own.layers[-1].change
     assert 0 < own.measures["alignment"] <= 1
     assert "Alignment" in cli(f"inspect {WCA} --limit 2").out
+
+
+@pytest.mark.parametrize("command", ["inspect", "study bound --pgd 2/255", "study noise"])
+def test_a_table_of_labels_and_class_names_equals_the_arrays(cli, command, monkeypatch):
+    monkeypatch.setattr("ompcli.api.study_noise._STEPS", 3)
+    split = sample(24)
+    np.savez("both.npz", x=split.pixels.numpy(), y=split.labels.numpy())
+    np.save("x.npy", split.pixels.numpy())
+    Path("names.txt").write_text("\n".join("jihgfedcba"))
+    Path("y.txt").write_text("\n".join("jihgfedcba"[label] for label in split.labels))
+    line = f"{command} {WCA} --limit 4 --json --data"
+    assert cli(line, "x.npy", "--labels", "y.txt").status == 2
+    apart = cli(line, "x.npy", "--labels", "y.txt", "--classes", "names.txt").json
+    assert apart == cli(line, "both.npz").json

@@ -1,29 +1,32 @@
 """ompcli.export."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
 import torch
 from torch import Tensor, nn
 
-from ompcli.api.notes import chance_notes
+from ompcli.api.labels import input_files, with_classes
+from ompcli.api.notes import chance_notes, data_notes
 from ompcli.attacks.planning import default_pgd
 from ompcli.core.devices import batch_size_for, exact_float32, pick_device, with_gradients
 from ompcli.core.errors import DataUnavailableError, InputError, OmpError
 from ompcli.core.files import output_path, write_bytes
-from ompcli.core.options import ModelOptions, complete
+from ompcli.core.options import ScoringOptions, complete
 from ompcli.core.outputs import Guard
 from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.radius import parse_radius
 from ompcli.core.results import ExportResult, path_suffix
 from ompcli.data.split import Split
+from ompcli.evaluation.clean import clean_accuracies
 from ompcli.evaluation.runner import evaluate
 from ompcli.evaluation.scores import accuracy, balanced_accuracy
 from ompcli.exporting.graph import WithNoise, check_size, to_onnx, with_metadata
 from ompcli.models.attacked import AttackedModel
+from ompcli.models.logits import largest_difference
 from ompcli.models.selection import (
-    Classifiers,
     graph_model,
     noise_factor,
     parse_path,
@@ -50,7 +53,7 @@ def export(
     pgd: str | float = "8/255",
     overwrite: bool = False,
     progress: Progress = silent,
-    **options: Unpack[ModelOptions],
+    **options: Unpack[ScoringOptions],
 ) -> ExportResult:
     """Write one path of a model as a single ONNX file, and score the file in onnxruntime.
 
@@ -67,36 +70,42 @@ def export(
         progress: Called with each `Note` and `Advance`.
         **options: `data`, `limit` (1,000 by default), `batch_size`, `device` and `seed`, for the
             scoring. Where the model's own data cannot be had, parity is checked on seeded noise.
-            Also `weights`, `mean` and the other options of someone else's network.
+            Also `labels` and `classes`, whose names go into the file, and `weights`, `mean` and
+            the other options of someone else's network.
 
     Raises:
         InputError: An option, the model or the data cannot be used.
         OmpError: The graph does not give torch's logits. No file is written.
     """
-    options, eps = complete(ModelOptions, options), parse_radius(pgd, "--pgd")
+    options, eps = complete(ScoringOptions, options), parse_radius(pgd, "--pgd")
     device, seed = pick_device(options["device"]), options["seed"]
     loaded = resolve_any(model, options["data"], "test", options["image_size"], options)
+    (loaded,) = with_classes([loaded], options)
     path = parse_path(path, loaded, ["ensemble"])
     label, module = path if loaded.paths else None, plain_module(loaded, path)
     factor = noise_factor(loaded.net, path) if isinstance(loaded, TorchModel) else None
     if noise and factor is None:
         raise InputError(f"{loaded.name} has no noise to take as an input: drop --noise")
     file = output_path(out or f"{loaded.stem}{path_suffix(label)}{'-noise' * noise}.onnx", ".onnx")
-    Guard(loaded.inputs(options["data"]), overwrite).check_file(file, "export", is_export)
+    guard = Guard(input_files([loaded], options["data"], options), overwrite)
+    guard.check_file(file, "export", is_export)
     check_size(module, loaded.name, file)
     generator, shape = torch.Generator().manual_seed(seed), loaded.config.preprocessing.shape
+    limit, labels = options["limit"] or 1000, options["labels"]
     try:
         split = loaded.load_data(
-            options["data"], "test", options["limit"] or 1000, seed, options["pixel_max"]
+            options["data"], "test", limit, seed, options["pixel_max"], labels=labels
         )
         found = True
     except DataUnavailableError:
-        if options["data"]:
+        if options["data"] or labels:
             raise
         pixels, index = torch.rand(64, *shape, generator=generator), torch.arange(64)
         split, found = Split("noise", "test", (), pixels, index, index), False
     source = select_model(loaded, path, split, options, noise=noise) if found else None
     progress(Note(f"Model: {loaded.describe()}"))
+    for note in data_notes([loaded], split, options["data"]):
+        progress(note)
 
     draws = []
     if noise and factor is not None:
@@ -132,10 +141,12 @@ def export(
         result.clean_accuracy = accuracy(right)
         result.torch_clean_accuracy = accuracy(AttackedModel.right(expected, split.labels))
         on_file = graph_model(runtime, runtime.logit_noise(), split, device, size)
-        scored = {"": Classifiers(on_file, (None,))}
-        specs = [default_pgd(eps)]
-        (attacked,) = evaluate("", source, split, specs, seed, scored=scored, progress=progress)
-        result.eps, result.robust_accuracy = eps, attacked.row.robust_accuracy
+        pgd_alone = [default_pgd(eps)]
+        (made,) = evaluate("", source, split, pgd_alone, seed, keep_images=True, progress=progress)
+        assert made.images is not None
+        # Not as a transfer, which would run the file on the clean images again.
+        adversarial = replace(split, pixels=made.images)
+        result.eps, (result.robust_accuracy,) = eps, clean_accuracies(on_file, adversarial, seed)
     figures = result.model_dump(exclude=_NOT_FIGURES)
     content = with_metadata(graph, graph_metadata(loaded, label, figures))
     write_bytes(file, content)
@@ -148,14 +159,13 @@ def _parity(
     runtime: OnnxModule, expected: Tensor, split: Split, draws: list[Tensor], size: int
 ) -> tuple[float, Tensor, float]:
     """Return the largest difference over the largest logit, the graph's logits and their time."""
-    cpu, gaps = torch.device("cpu"), []
-    # Batches of 1 and 7 as well, since a size can get baked in. The last call warms the graph up.
-    for count in (1, 7, size):
-        logits, _ = _logits(runtime, split[:count], [d[:count] for d in draws], count, cpu)
-        gaps.append(logits - expected[:count])
+    cpu, few = torch.device("cpu"), []
+    # Batches of 1 and 7 as well, since a size can get baked in. They also warm the graph up.
+    for count in (1, 7):
+        few.append(_logits(runtime, split[:count], [d[:count] for d in draws], count, cpu)[0])
     logits, seconds = _logits(runtime, split, draws, size, cpu)
-    largest = torch.cat([logits - expected, *gaps]).abs().max()
-    return (largest / expected.abs().max().clamp_min(1e-12)).item(), logits, seconds
+    wanted = torch.cat([expected, expected[:1], expected[:7]])
+    return largest_difference(wanted, torch.cat([logits, *few])), logits, seconds
 
 
 def _logits(

@@ -6,6 +6,7 @@ from typing import Unpack
 import torch
 from torch import Tensor, nn
 
+from ompcli.api.labels import input_files, with_classes
 from ompcli.archs import find_arch
 from ompcli.archs.layers import Stochastic, replace_layers
 from ompcli.archs.libraries import is_foreign
@@ -14,11 +15,12 @@ from ompcli.attacks.planning import default_pgd
 from ompcli.core.devices import exact_float32, pick_device, with_gradients
 from ompcli.core.errors import InputError
 from ompcli.core.files import output_path
-from ompcli.core.options import CommonOptions, complete
+from ompcli.core.options import LabelOptions, complete
 from ompcli.core.outputs import Guard
 from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.radius import parse_radius
 from ompcli.core.results import Inspection, LayerChange
+from ompcli.data.classes import is_unnamed
 from ompcli.defences import defence_of
 from ompcli.defences.omp import path_cosines
 from ompcli.evaluation.clean import clean_accuracies
@@ -43,7 +45,7 @@ def inspect(
     plot: str | Path | None = None,
     overwrite: bool = False,
     progress: Progress = silent,
-    **options: Unpack[CommonOptions],
+    **options: Unpack[LabelOptions],
 ) -> Inspection:
     """Describe a model's paths and noise, and how far PGD moves its features, layer by layer.
 
@@ -55,24 +57,29 @@ def inspect(
         plot: A .png, .svg or .pdf file for the first feature maps of clean and attacked images.
         overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
         progress: Called with each `Note` and `Advance`.
-        **options: `data`, `limit` (200 by default), `batch_size`, `device` and `seed`.
+        **options: `data`, `limit` (200 by default), `labels`, `classes`, `batch_size`, `device`
+            and `seed`.
     """
-    options, eps = complete(CommonOptions, options), parse_radius(pgd, "--pgd")
+    options, eps = complete(LabelOptions, options), parse_radius(pgd, "--pgd")
     device, seed = pick_device(options["device"]), options["seed"]
     file = None if plot is None else output_path(plot, *PLOT_KINDS)
     loaded = resolve(model)
-    origin = (
-        loaded if source is None else resolve_any(source, options["data"] or loaded.default_data)
-    )
+    data = options["data"] or loaded.default_data
+    origin = loaded if source is None else resolve_any(source, data, options=options)
+    (loaded,) = with_classes([loaded], options)
+    if source is None or is_unnamed(origin.config.classes):
+        (origin,) = with_classes([origin], options)
     check_alike([loaded, origin])
     if file:
         if is_foreign(loaded.config.arch):
             raise InputError("--plot needs one of ompcli's own architectures: drop it")
-        inputs = [*loaded.inputs(options["data"]), *origin.inputs(None)]
+        inputs = input_files([loaded, origin], options["data"], options)
         Guard(inputs, overwrite).check_file(file, "--plot", is_plot)
     net, number = loaded.net, int(parse_path(path, loaded, []))
     limit, pixel_max = options["limit"] or 200, options["pixel_max"]
-    split = loaded.load_data(options["data"], "test", limit, seed, pixel_max)
+    split = loaded.load_data(
+        options["data"], "test", limit, seed, pixel_max, labels=options["labels"]
+    )
     origin = reordered(origin, loaded)
     classifiers = select_model(origin, number if source is None else 0, split, options).whole
     attacked = classifiers.model

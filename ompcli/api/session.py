@@ -1,7 +1,6 @@
 """What attack, transfer and compare share."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, Literal, TypeVar
 from ompcli.api.entries import entries
 from ompcli.api.gallery import gallery
 from ompcli.api.gate import gate, parse_percent
+from ompcli.api.labels import AnyModel, input_files, with_classes
 from ompcli.api.notes import chance_notes, data_notes
 from ompcli.api.per_image import write_per_image
 from ompcli.attacks.planning import plan_attacks
@@ -21,8 +21,7 @@ from ompcli.core.outputs import Guard, is_per_image_table
 from ompcli.core.progress import Progress
 from ompcli.core.results import CLEAN, AttackResult, CompareResult
 from ompcli.core.specs import AttackSpec
-from ompcli.data import data_paths
-from ompcli.data.classes import class_order, is_unnamed, read_classes
+from ompcli.data.classes import class_order
 from ompcli.data.split import Split
 from ompcli.evaluation.runner import Outcome, evaluate
 from ompcli.evaluation.scores import summarise
@@ -33,7 +32,6 @@ from ompcli.store.model import Model, OnnxModel, naming_model
 from ompcli.store.resolve import find_source
 
 Result = TypeVar("Result", bound=AttackResult)
-AnyModel = TypeVar("AnyModel", bound=Model)
 
 _ATTACKS_ALONE = ("target", "protocol", "effort", "steps", "step_size", "restarts", "loss")
 
@@ -81,20 +79,7 @@ class Session:
 
     def with_classes(self, models: Sequence[AnyModel]) -> list[AnyModel]:
         """Return the models with --classes: those that name none, or else all."""
-        if (file := self.options["classes"]) is None:
-            return list(models)
-        classes, found = read_classes(Path(file).expanduser()), []
-        some_unnamed = any(is_unnamed(model.config.classes) for model in models)
-        for model in models:
-            if len(classes) != len(model.config.classes):
-                raise InputError(
-                    f"{file} names {len(classes)} classes and {model.name} has "
-                    f"{len(model.config.classes)}: write one a line, in the model's order"
-                )
-            if is_unnamed(model.config.classes) or not some_unnamed:
-                model = replace(model, config=model.config.model_copy(update={"classes": classes}))
-            found.append(model)
-        return found
+        return with_classes(models, self.options)
 
     def plan(self, paper: str, usual: str = "pgd") -> list[AttackSpec]:
         """Return the attacks, as `plan_attacks` does. --clean is one of radius 0."""
@@ -109,15 +94,7 @@ class Session:
 
     def guard(self, models: Sequence[Model], data: str | Path | None) -> Guard:
         """Check the outputs that the commands share, and return the guard for any other."""
-        labels, classes = self.options["labels"], self.options["classes"]
-
-        def inputs() -> Iterator[Path]:
-            yield from itertools.chain.from_iterable(model.inputs(data) for model in models)
-            yield from (Path(file).expanduser() for file in (labels, classes) if file)
-            if labels and (source := data or models[0].default_data):
-                yield from data_paths(source, labels)
-
-        guard = Guard(inputs(), self._overwrite)
+        guard = Guard(input_files(models, data, self.options), self._overwrite)
         self._outputs.check(guard)
         if self._per_image:
             guard.check_file(self._per_image, "--per-image", is_per_image_table)

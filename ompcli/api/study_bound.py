@@ -7,11 +7,12 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
+from ompcli.api.labels import input_files, with_classes
 from ompcli.attacks.planning import default_pgd
 from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.errors import InputError
 from ompcli.core.files import output_path
-from ompcli.core.options import CommonOptions, complete
+from ompcli.core.options import LabelOptions, complete
 from ompcli.core.outputs import Guard
 from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.radius import Radii, parse_radii
@@ -37,7 +38,7 @@ def study_bound(
     out: str | Path = "bound.png",
     overwrite: bool = False,
     progress: Progress = silent,
-    **options: Unpack[CommonOptions],
+    **options: Unpack[LabelOptions],
 ) -> BoundStudy:
     """Plot the accuracy that a WCA model loses to PGD beside the slides' bound on that loss.
 
@@ -47,17 +48,20 @@ def study_bound(
         out: A .png, .svg or .pdf file.
         overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
         progress: Called with each `Note` and `Advance`.
-        **options: `data`, `limit` (500 by default), `batch_size`, `device` and `seed`.
+        **options: `data`, `limit` (500 by default), `labels`, `classes`, `batch_size`, `device`
+            and `seed`.
     """
-    options = complete(CommonOptions, options)
+    options = complete(LabelOptions, options)
     radii, file = sorted(parse_radii(pgd)), output_path(out, *PLOT_KINDS)
-    loaded = resolve(model)
-    Guard(loaded.inputs(options["data"]), overwrite).check_file(file, "--out", is_plot)
+    (loaded,) = with_classes([resolve(model)], options)
+    guard = Guard(input_files([loaded], options["data"], options), overwrite)
+    guard.check_file(file, "--out", is_plot)
     noisy = select(loaded.net, 0, pick_device(options["device"]), options["batch_size"]).whole.model
     if not isinstance(noisy, NoisyModel):
         raise InputError(f"{loaded.name} has no noise: name a WCA model, such as sample-wca")
+    limit, labels = options["limit"] or 500, options["labels"]
     split = loaded.load_data(
-        options["data"], "test", options["limit"] or 500, options["seed"], options["pixel_max"]
+        options["data"], "test", limit, options["seed"], options["pixel_max"], labels=labels
     )
     progress(Note(f"Model: {loaded.describe()}"))
     points = []

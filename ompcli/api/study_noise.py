@@ -8,12 +8,13 @@ from typing import Literal, Unpack
 import torch
 from torch import nn
 
+from ompcli.api.labels import input_files, with_classes
 from ompcli.archs.layers import Classifier
 from ompcli.archs.network import Network
 from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.draws import seed_stream
 from ompcli.core.files import output_path
-from ompcli.core.options import CommonOptions, complete
+from ompcli.core.options import LabelOptions, complete
 from ompcli.core.outputs import Guard
 from ompcli.core.progress import Advance, Note, Progress, silent
 from ompcli.core.results import NoisePanel, NoiseStudy
@@ -42,7 +43,7 @@ def study_noise(
     out: str | Path = "noise.png",
     overwrite: bool = False,
     progress: Progress = silent,
-    **options: Unpack[CommonOptions],
+    **options: Unpack[LabelOptions],
 ) -> NoiseStudy:
     """Train an isotropic and an anisotropic WCA head with two features, and draw both.
 
@@ -51,16 +52,20 @@ def study_noise(
         out: A .png, .svg or .pdf file.
         overwrite: Replace a file that is not ompcli's own output. An input is never replaced.
         progress: Called with each `Note` and `Advance`.
-        **options: `data`, `limit` (2,000 by default), `batch_size`, `device` and `seed`.
+        **options: `data`, `limit` (2,000 by default), `labels`, `classes`, `batch_size`, `device`
+            and `seed`.
     """
-    options = complete(CommonOptions, options)
+    options = complete(LabelOptions, options)
     device, seed = pick_device(options["device"]), options["seed"]
-    file, loaded = output_path(out, *PLOT_KINDS), resolve(model)
-    Guard(loaded.inputs(options["data"]), overwrite).check_file(file, "--out", is_plot)
+    file = output_path(out, *PLOT_KINDS)
+    (loaded,) = with_classes([resolve(model)], options)
+    guard = Guard(input_files([loaded], options["data"], options), overwrite)
+    guard.check_file(file, "--out", is_plot)
     load = partial(loaded.load_data, options["data"], limit=options["limit"] or 2000, seed=seed)
-    splits = [load("train", pixel_max=options["pixel_max"])]
+    load = partial(load, pixel_max=options["pixel_max"], labels=options["labels"])
+    splits = [load("train")]
     seen = record_files(split_digests(splits[0]), loaded.training_files())
-    splits.append(load("test", pixel_max=options["pixel_max"], trained_on=[seen]))
+    splits.append(load("test", trained_on=[seen]))
     progress(Note(f"Model: {loaded.describe()}"))
     body = AttackedModel(classifier(loaded.net, 0)[:-1].to(device), device, options["batch_size"])
     train, test = (

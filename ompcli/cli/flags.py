@@ -10,7 +10,8 @@ import typer
 from ompcli.core.options import (
     AttackOptions,
     CommonOptions,
-    ModelOptions,
+    LabelOptions,
+    ScoringOptions,
     TrainOptions,
     flag,
     option_hints,
@@ -76,6 +77,7 @@ _OUTPUTS = {
 }
 with_attack_flags = functools.partial(with_flags, flags_of(AttackOptions) | _OUTPUTS)
 with_train_flags = functools.partial(with_flags, flags_of(TrainOptions))
-with_model_flags = functools.partial(with_flags, flags_of(ModelOptions))
+with_model_flags = functools.partial(with_flags, flags_of(ScoringOptions))
+with_label_flags = functools.partial(with_flags, flags_of(LabelOptions))
 with_data_flags = functools.partial(with_flags, _DATA_FLAGS)
 with_device_flags = functools.partial(with_flags, {n: _DATA_FLAGS[n] for n in ("device", "seed")})

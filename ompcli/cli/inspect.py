@@ -7,7 +7,7 @@ from ompcli.cli.flags import option
 from ompcli.cli.output import run
 
 
-@flags.with_data_flags
+@flags.with_label_flags
 def inspect(
     context: typer.Context,
     model: flags.ModelArgument = None,

@@ -14,7 +14,7 @@ Out = Annotated[
 
 
 @app.command()
-@flags.with_data_flags
+@flags.with_label_flags
 def noise(
     context: typer.Context,
     model: flags.ModelArgument = None,
@@ -26,7 +26,7 @@ def noise(
 
 
 @app.command()
-@flags.with_data_flags
+@flags.with_label_flags
 def bound(
     context: typer.Context,
     model: flags.ModelArgument = None,

@@ -95,6 +95,19 @@ class ModelOptions(CommonOptions, total=False):
     image_size: Annotated[Side | None, Unset, Help("The side of its images.", "N", _OWN)]
 
 
+class LabelOptions(CommonOptions, total=False):
+    """What the images, or the model, do not say of the classes."""
+
+    labels: Labels
+    classes: Annotated[
+        str | Path | None, Unset, Help("The model's class names, one a line.", "FILE", _DATA)
+    ]
+
+
+class ScoringOptions(LabelOptions, ModelOptions, total=False):
+    """Options of every function that scores any model."""
+
+
 class TrainOptions(ModelOptions, total=False):
     arch: Annotated[
         str,
@@ -198,7 +211,7 @@ class TrainOptions(ModelOptions, total=False):
     labels: Labels
 
 
-class AttackOptions(ModelOptions, total=False):
+class AttackOptions(ScoringOptions, total=False):
     """Besides these, every registered attack is an option that takes its radii."""
 
     # For type checkers. `core.registry` is what makes an attack an option.
@@ -209,10 +222,6 @@ class AttackOptions(ModelOptions, total=False):
     autoattack: Radii | None
 
     clean: Annotated[bool, Off, Help("Accuracy alone, with no attack.")]
-    labels: Labels
-    classes: Annotated[
-        str | Path | None, Unset, Help("The model's class names, one a line.", "FILE", _DATA)
-    ]
     norm: Annotated[
         str, Field(default="linf"), Help("linf, l2 or l1, for radii that name none.", "NAME")
     ]

@@ -54,5 +54,17 @@ def are_close(one: Tensor, other: Tensor, share: float) -> bool:
     return torch.allclose(one, other, 2e-6, share * scale.nan_to_num().max().item(), equal_nan=True)
 
 
+def largest_difference(expected: Tensor, found: Tensor) -> float:
+    """Return the largest difference over the largest logit, or NaN if a logit is NaN or +inf.
+
+    A masked class does not set that scale, and is held to its own size.
+    """
+    sizes = expected.abs().nan_to_num(0, 0)
+    leading = sizes.gather(-1, expected.topk(min(2, expected.shape[-1])).indices).max()
+    scale = sizes[sizes <= 100 * leading].max().clamp_min(1e-12)
+    gaps = (found - expected).abs().masked_fill(expected.isneginf() & found.isneginf(), 0)
+    return (gaps / sizes.maximum(scale)).max().item()
+
+
 def _places(logits: Tensor, classes: Tensor) -> Tensor:
     return classes.expand(logits.shape[:-1])[..., None]
