@@ -7,18 +7,19 @@ from ompcli.archs.layers import CLASSIFIER, Classifier, Layers, Normalise, repla
 from ompcli.archs.libraries import find_foreign, is_foreign
 from ompcli.archs.resnet import RESNETS
 from ompcli.archs.vgg import VGGS
+from ompcli.archs.wide_resnet import PRE_ACTIVATION_RESNETS, wide_resnet
 from ompcli.core.entry_points import load_entry_point
 from ompcli.core.errors import InputError
 from ompcli.core.specs import ModelConfig
 
-ARCHS = VGGS | RESNETS
+ARCHS = VGGS | RESNETS | PRE_ACTIVATION_RESNETS
 
 
 def find_arch(name: str) -> Arch:
     """Return one of our architectures, or one that an installed package has registered."""
-    if name in ARCHS:
-        return ARCHS[name]
-    ours = [*ARCHS, "timm:NAME", "torchvision:NAME"]
+    if built_in := ARCHS.get(name) or wide_resnet(name):
+        return built_in
+    ours = [*ARCHS, "wrn-DEPTH-WIDTH", "timm:NAME", "torchvision:NAME"]
     arch = load_entry_point("ompcli.archs", "architecture", name, ours)
     if not isinstance(arch, Arch):
         raise InputError(f"the entry point '{name}' is no architecture: point it at an Arch")

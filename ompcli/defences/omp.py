@@ -21,6 +21,7 @@ from ompcli.archs.layers import (
 )
 from ompcli.archs.network import Network
 from ompcli.archs.resnet import Block
+from ompcli.archs.wide_resnet import PreActivationBlock
 from ompcli.core.errors import InputError, unknown
 from ompcli.defences.base import Batch, Defence
 
@@ -115,6 +116,9 @@ class Omp(Defence):
                 own.data.mul_(0.1).add_(common.data)
         elif self.close_start and isinstance(path, Block):
             nn.init.zeros_(path.body[-1].get_parameter("weight"))
+        elif self.close_start and isinstance(path, PreActivationBlock):
+            # Not 0, at which the ReLU that follows would pass no gradient.
+            nn.init.constant_(path.body[1].get_parameter("weight"), 0.1)
         return path
 
 
