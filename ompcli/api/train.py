@@ -21,17 +21,19 @@ from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import TrainResult
 from ompcli.core.specs import DRAWS
 from ompcli.data.split import draw_across_classes
-from ompcli.defences import build_network, defence_of
+from ompcli.defences import defence_of
 from ompcli.evaluation.clean import clean_accuracies
 from ompcli.evaluation.runner import evaluate
 from ompcli.models.selection import parse_path, select
 from ompcli.store.card import model_card, run_figures
 from ompcli.store.folder import save_folder
+from ompcli.store.hand_back import hand_back
 from ompcli.store.model import TorchModel
 from ompcli.store.runs import RESULT, is_finished, read_result, remember_run
+from ompcli.store.trainable import check_named
 from ompcli.threats import find_threat
 from ompcli.training.fit import CHECKPOINT, History, fit
-from ompcli.training.initial import inherit
+from ompcli.training.initial import first_network
 from ompcli.training.places import RUNS, check_unused, holding, new_folder, run_to_resume, starting
 from ompcli.training.plan import Plan, canonical, default_name, make_plan
 from ompcli.training.trainer import Trainer
@@ -80,6 +82,7 @@ def run_training(
     device = pick_device(options.get("device") or "auto")
     earlier = distributed.from_first(lambda: run_to_resume(out, chosen)) if resume else None
     if earlier:
+        check_named(earlier[1].options | earlier[1].settled, chosen, earlier[0])
         out, chosen = earlier[0], earlier[1].options
     elif out:
         distributed.from_first(partial(check_unused, out))
@@ -89,12 +92,10 @@ def run_training(
     if earlier:
         plan = _with_defences(plan, earlier[1].defences)
     else:
-        distributed.from_first(partial(check_size, plan.config, out or RUNS))
+        distributed.from_first(partial(check_size, plan, out or RUNS))
 
     with own_stream(device, plan.options["seed"], 0), ExitStack() as held:
-        net = build_network(plan.config, pretrained=plan.init is None)
-        if plan.init:
-            inherit(net, plan.init.net, classifier=plan.init.config.classes == plan.config.classes)
+        net = first_network(plan)
         if not earlier:
             distributed.from_first(partial(rehearse, plan, net, progress))
 
@@ -113,11 +114,13 @@ def run_training(
         progress(Note(f"Run: {model.describe()}"))
         if finished:
             progress(Note("It is already finished"))
-            return finished.model_copy(update={"run": folder})
+            weights = finished.weights and folder / finished.weights.name
+            return finished.model_copy(update={"run": folder, "weights": weights})
         history, trained = _fit(model, plan, folder, device, progress)
         result = _measure(model, plan, history, device, attacked, progress)
         result.images_per_rank = trained
         if distributed.is_first():
+            result.weights = hand_back(folder, plan.config, net, plan.start)
             write_text(folder / RESULT, result.model_dump_json(indent=2) + "\n")
             save_folder(folder, plan.config, net, model_card(plan.config, run_figures(result)))
             (folder / CHECKPOINT).unlink()

@@ -1,5 +1,7 @@
 """The architectures, by name."""
 
+from collections.abc import Callable
+
 from torch import nn
 
 from ompcli.archs.base import Arch
@@ -13,26 +15,37 @@ from ompcli.core.errors import InputError
 from ompcli.core.specs import ModelConfig
 
 ARCHS = VGGS | RESNETS | PRE_ACTIVATION_RESNETS
+Own = Callable[[], Layers]
+"""Gives the layers of a network that its config alone does not describe."""
 
 
 def find_arch(name: str) -> Arch:
     """Return one of our architectures, or one that an installed package has registered."""
     if built_in := ARCHS.get(name) or wide_resnet(name):
         return built_in
-    ours = [*ARCHS, "wrn-DEPTH-WIDTH", "timm:NAME", "torchvision:NAME"]
+    ours = [
+        *ARCHS,
+        "wrn-DEPTH-WIDTH",
+        "timm:NAME",
+        "torchvision:NAME",
+        "transformers:NAME",
+        "file.py:Class",
+    ]
     arch = load_entry_point("ompcli.archs", "architecture", name, ours)
     if not isinstance(arch, Arch):
         raise InputError(f"the entry point '{name}' is no architecture: point it at an Arch")
     return arch
 
 
-def build_layers(config: ModelConfig, pretrained: bool = False) -> Layers:
+def build_layers(config: ModelConfig, pretrained: bool = False, own: Own | None = None) -> Layers:
     """Return the model's layers before any defence has changed them.
 
-    Their weights are fresh, but for a library's backbone with `pretrained`.
+    Their weights are fresh, but for a library's backbone with `pretrained`, and for `own`.
     """
     inputs, classes = config.preprocessing, len(config.classes)
-    if is_foreign(config.arch):
+    if own:
+        layers = own()
+    elif is_foreign(config.arch):
         layers = find_foreign(config.arch, inputs.shape[1:]).layers(classes, pretrained)
     else:
         whole = nn.ModuleDict(find_arch(config.arch).layers(inputs.channels, classes))

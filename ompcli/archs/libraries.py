@@ -1,5 +1,6 @@
 """Networks from timm and torchvision."""
 
+import copy
 import functools
 import re
 from dataclasses import dataclass
@@ -7,18 +8,19 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ompcli.archs.layers import BACKBONE, CLASSIFIER, Classifier, Layers
 from ompcli.core.errors import InputError, OmpError, did_you_mean, first_line, needing
 from ompcli.core.specs import Preprocessing
 
+_FOREIGN = r"(timm|torchvision|transformers):|.+\.py(:[\w.]+)?$"
 _SHAPE_ERRORS = (AssertionError, RuntimeError, TypeError, ValueError)
 
 
 def is_foreign(name: object) -> bool:
-    """Whether a name is that of a library's network."""
-    return isinstance(name, str) and name.startswith(("timm:", "torchvision:"))
+    """Whether a name is that of someone else's network: a library's, or a class in a file."""
+    return isinstance(name, str) and bool(re.match(_FOREIGN, name))
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,34 @@ class Foreign:
             backbone.reset_classifier(0)  # type: ignore[operator]
             features = getattr(backbone, "head_hidden_size", None) or backbone.num_features
             return {BACKBONE: backbone, CLASSIFIER: Classifier(features, classes)}  # type: ignore[arg-type]
-        place, last = [item for item in backbone.named_modules() if _has_weights(item[1])][-1]
+        place, last = _last_layer(backbone)
         if not isinstance(last, nn.Linear) or hasattr(backbone, "aux_logits"):
             raise InputError(f"{self.name} has no single linear classifier: choose another --arch")
         backbone.set_submodule(place, nn.Identity())
         return {BACKBONE: backbone, CLASSIFIER: Classifier(last.in_features, classes)}
+
+    @torch.no_grad()
+    def joined(
+        self, backbone: nn.Module, classifier: nn.Module, images: Tensor
+    ) -> nn.Module | None:
+        """Return the library's network with these `layers`' weights, if it gives their logits."""
+        backbone, last = (copy.deepcopy(each).cpu().eval() for each in (backbone, classifier))
+        weight, bias = last.get_parameter("weight"), last.state_dict().get("bias")
+        with torch.random.fork_rng(devices=[]):
+            network: Any = self.build(pretrained=False)
+            if self.name.startswith("timm:"):
+                network.reset_classifier(len(weight))
+            else:
+                network.set_submodule(_last_layer(network)[0], nn.Linear(*weight.shape[::-1]))
+        missing = network.eval().load_state_dict(backbone.state_dict(), strict=False).missing_keys
+        # A head may be a convolution, and a distilled network has two.
+        for name, head in network.named_modules():
+            if f"{name}.weight" in missing and head.weight.numel() == weight.numel():
+                head.weight.copy_(weight.view_as(head.weight))
+                if head.bias is not None:
+                    head.bias.copy_(torch.zeros(()) if bias is None else bias)
+        is_same = torch.allclose(network(images), last(backbone(images)), 1e-3, 1e-3)
+        return network if is_same else None
 
 
 def find_foreign(reference: str, size: tuple[int, int] | None = None) -> Foreign:
@@ -79,6 +104,8 @@ def find_foreign(reference: str, size: tuple[int, int] | None = None) -> Foreign
     else:
         from torchvision import models
 
+        if library != "torchvision":
+            raise InputError(f"the weights of {reference} lack its graph: copy the model again")
         if name not in models.list_models(models):
             raise _unknown(reference, models.list_models(models))
         facts = models.get_model_weights(name).DEFAULT.transforms()
@@ -137,8 +164,10 @@ def _from_torchvision(name: str, size: tuple[int, int], pretrained: bool) -> nn.
     return models.get_model(name, weights="DEFAULT" if pretrained else None)
 
 
-def _has_weights(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Conv2d | nn.Linear)
+def _last_layer(network: nn.Module) -> tuple[str, nn.Module]:
+    return [each for each in network.named_modules() if isinstance(each[1], nn.Conv2d | nn.Linear)][
+        -1
+    ]
 
 
 def _timm() -> ModuleType:

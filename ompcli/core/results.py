@@ -187,6 +187,8 @@ class TrainResult(BaseModel):
     seconds: float
     images_per_rank: list[int] = []
     """Each rank's share of the training images."""
+    weights: Path | None = None
+    """For someone else's network: the file or folder that its own class or library loads."""
 
 
 class ExportResult(BaseModel):

@@ -1,6 +1,6 @@
 """The defences, by the name that config.json gives them."""
 
-from ompcli.archs import ARCHS, build_layers, feature_width
+from ompcli.archs import ARCHS, Own, build_layers, feature_width
 from ompcli.archs.network import Network
 from ompcli.core.entry_points import load_entry_point
 from ompcli.core.errors import InputError
@@ -44,9 +44,19 @@ def defence_of(config: ModelConfig) -> Defence:
     return parts[0] if parts else Plain()
 
 
-def build_network(config: ModelConfig, pretrained: bool = False) -> Network:
-    """Return the network that a config describes. `pretrained` is `build_layers`'s."""
-    layers = defence_of(config).modify(build_layers(config, pretrained), config.preprocessing.shape)
+def method_of(config: ModelConfig) -> str:
+    """Return a few words on how a model is defended."""
+    options, command = config.training.get("options"), str(config.training.get("command"))
+    is_adversarial = options.get("adv") if isinstance(options, dict) else " --adv " in command
+    if is_adversarial and not config.defences:
+        return "adversarially trained"
+    return defence_of(config).label
+
+
+def build_network(config: ModelConfig, pretrained: bool = False, own: Own | None = None) -> Network:
+    """Return the network that a config describes. The rest is as for `build_layers`."""
+    layers = build_layers(config, pretrained, own)
+    layers = defence_of(config).modify(layers, config.preprocessing.shape)
     return Network(layers, feature_width(config.arch))
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
 
-from ompcli.archs.layers import BatchNorm, Stochastic, replace_layers
+from ompcli.archs.layers import BatchNorm, Stochastic, layers_of, replace_layers
 from ompcli.archs.network import Network
+from ompcli.store.backbone import Backbone
 
 Module = TypeVar("Module", bound=nn.Module)
 # Exact types: a subclass may do more than its base, such as apply an activation.
@@ -56,7 +57,11 @@ def classifier(net: Network, path: int | str, *, noise: bool = False) -> nn.Sequ
 
 def freeze(module: Module) -> Module:
     """Freeze a module that the caller owns, in place. Only a Sequential says what follows what."""
-    sequences = [layers for layers in module.modules() if type(layers) is nn.Sequential]
+    # Someone else's code may read a Sequential's layers one by one.
+    foreign = {layer for backbone in layers_of(module, Backbone) for layer in backbone.modules()}
+    sequences = [
+        each for each in module.modules() if type(each) is nn.Sequential and each not in foreign
+    ]
     return fold(module.eval(), [pair for layers in sequences for pair in pairwise(layers)])
 
 

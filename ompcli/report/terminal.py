@@ -125,6 +125,8 @@ def _train(result: TrainResult) -> RenderableType:
     if not result.adversarial:
         lines.append("It saw only clean images. For a robust model, train with --adv nfgsm.")
     lines.append(f"Kept epoch {result.kept_epoch} of {result.epochs} in {result.run}")
+    if result.weights:
+        lines.append(f"The network's own class loads {result.weights}")
     return Group("", table, "", *map(Text, lines))
 
 

@@ -169,6 +169,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
+def frozen_parameters(module: nn.Module) -> frozenset[nn.Parameter]:
+    return frozenset(each for each in module.parameters() if not each.requires_grad)
+
+
 def freeze_in_place(module: nn.Module) -> nn.Module:
     """Return the module in evaluation mode, with no gradients for its weights."""
     try:

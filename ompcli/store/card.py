@@ -11,7 +11,8 @@ from ompcli.core.entries import Measurement
 from ompcli.core.errors import first_line
 from ompcli.core.results import TrainResult
 from ompcli.core.specs import ModelConfig
-from ompcli.defences import defence_of
+from ompcli.defences import method_of
+from ompcli.store.origins import BASE_MODEL
 
 
 def run_figures(result: TrainResult) -> list[Measurement]:
@@ -30,11 +31,14 @@ def model_card(
 ) -> str:
     shape = " x ".join(map(str, config.preprocessing.shape))
     lines = [
-        f"# {config.arch}, {defence_of(config).label}",
+        f"# {config.arch}, {method_of(config)}",
         "",
         f"An ompcli model for {len(config.classes)} classes. It takes {shape} images in 0 to 1;",
         "`config.json` lists the classes.",
     ]
+    if base := _base_model(config):
+        terms = base.get("licence") or "unknown: find it out before you share this model"
+        lines += ["", f"It was fine-tuned from `{base.get('name')}`, whose licence is {terms}."]
     if command := config.training.get("command"):
         lines += ["", f"    {' '.join(str(command).splitlines())}"]
     if figures:
@@ -53,6 +57,11 @@ def with_metadata(
         "pipeline_tag": "image-classification",
         "tags": ["adversarial-robustness"],
     } | ({"license": licence.lower()} if licence else {})
+    if base := _base_model(config):
+        # The Hub takes nothing but one of its own repositories as a base_model.
+        key = "base_model" if base.get("repository") else "base_model_name"
+        metadata[key] = base.get("repository") or base.get("name")
+        metadata["base_model_license"] = base.get("licence") or "unknown"
     if figures:
         data = config.data or "own-data"
         metrics = [
@@ -68,7 +77,7 @@ def with_metadata(
             "dataset": {"name": data, "type": data, "split": "test"},
             "metrics": metrics,
         }
-        name = f"{config.arch}, {defence_of(config).label}"
+        name = f"{config.arch}, {method_of(config)}"
         metadata["model-index"] = [{"name": name, "results": [result]}]
     if head := re.match(r"\s*---\n(.*?)\n---\n\n?", card, re.DOTALL):
         try:
@@ -77,3 +86,8 @@ def with_metadata(
             raise ValueError(first_line(error)) from None
         card = card[head.end() :]
     return f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n\n{card}"
+
+
+def _base_model(config: ModelConfig) -> dict[str, Any]:
+    base = config.training.get(BASE_MODEL)
+    return base if isinstance(base, dict) else {}

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from ompcli.core.errors import InputError, first_line
 from ompcli.store.weights import USUAL_KEYS, no_state_dict, plain_key, read_checkpoint, state_dicts
 
+STATE_DICT = "state_dict.pt"
+"""The file in which a run gives back the weights of someone else's network."""
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
 _BOOKKEEPING = re.compile(
     r"(num_batches_tracked|n_averaged|total_ops|total_params)$|^(criterion|loss\w*)\."
@@ -39,13 +41,22 @@ class _Match:
         return not self.is_averaged, self.place.partition(".")[0] not in USUAL_KEYS
 
 
+def split_key(reference: str | Path) -> tuple[Path, str]:
+    """Return the two parts of FILE[:KEY]."""
+    name, key = str(reference), ""
+    if ":" in name and not Path(name).expanduser().exists():
+        name, _, key = name.rpartition(":")
+    return Path(name).expanduser(), key
+
+
 class Checkpoint:
     def __init__(self, reference: str | Path) -> None:
-        """Read FILE, or FILE:KEY for the weights under one of its keys."""
-        name, self._key = str(reference), ""
-        if ":" in name and not Path(name).expanduser().is_file():
-            name, _, self._key = name.rpartition(":")
-        self.file = Path(name).expanduser()
+        """Read FILE, or FILE:KEY for the weights under one of its keys, or a run's folder."""
+        self.file, self._key = split_key(reference)
+        if self.file.is_dir():
+            self.file /= STATE_DICT
+        self.new_head: list[str] = []
+        """The keys that `fill` left as they were."""
         if not self.file.is_file():
             raise InputError(f"there is no file at '{reference}': give --weights a checkpoint")
         self._held = read_checkpoint(self.file)
@@ -65,10 +76,15 @@ class Checkpoint:
         named = [(name, v) for name, v in pairs if f".{name}".endswith(f".{key}")]
         return min(named, key=lambda pair: len(pair[0]))[1].shape if named else None
 
-    def fill(self, module: nn.Module) -> str:
-        """Load the weights that fit the module, and return a phrase that says which they were."""
+    def fill(self, module: nn.Module, any_head: bool = False) -> str:
+        """Load the weights that fit the module, and return a phrase that says which they were.
+
+        With `any_head`, the file may lack the head, or have one for another number of classes.
+        """
         state = module.state_dict()
         matches = [match for match in self._matches(module) if self._is_asked_for(match)]
+        if any_head and all(match.faults for match in matches):
+            matches = [_without_head(match, state) for match in matches]
         fitting = sorted((match for match in matches if not match.faults), key=lambda m: m.rank)
         if not fitting:
             raise self._mismatch(matches)
@@ -79,6 +95,7 @@ class Checkpoint:
                 f"{self.file} has several sets of weights that fit, '{best.place}' and "
                 f"'{others[0].place}': choose one, as in --weights {self.file}:{best.place}"
             )
+        self.new_head = [key for key in state if key not in best.state and _counts(key)]
         state.update(best.state)  # It keeps the versions of the layers, which torch reads.
         try:
             module.load_state_dict(state)
@@ -87,6 +104,7 @@ class Checkpoint:
         said = f"{'averaged (EMA) ' * best.is_averaged}weights from {self.file}"
         said += f":{best.place}" if best.place else ""
         said += f", not those of :{others[0].place}" if others else ""
+        said += f", and a new {_some(self.new_head)}" if self.new_head else ""
         left_out = [key for key in best.left_out if not _AVERAGED.search(key) and not others]
         return said + (f", without {_some(left_out)}" if left_out else "")
 
@@ -156,6 +174,23 @@ def _match(
     }
     left_out = [key for key in tensors if not key.startswith(prefix)]
     return _Match(place, state, {fault: keys for fault, keys in faults.items() if keys}, left_out)
+
+
+def _without_head(match: _Match, own: dict[str, Any]) -> _Match:
+    """Return a match that has no faults, if they all lie in the network's head."""
+    shapes = {key: (_shape(value), _shape(own[key])) for key, value in match.state.items()}
+    other = {key: (a, b) for key, (a, b) in shapes.items() if a != b and a and b}
+    matrices = [key for key, value in own.items() if len(_shape(value) or ()) > 1]
+    lacking = {key.rpartition(".")[0] for key in match.faults.get("the file lacks", ())}
+    # A hidden layer of another width would change the input of the next.
+    if (
+        any(theirs[1:] != ours[1:] for theirs, ours in other.values())
+        or "the network lacks" in match.faults
+        or not lacking <= {key.rpartition(".")[0] for key in matrices[1:][-1:]}
+    ):
+        return match
+    state = {key: value for key, value in match.state.items() if key not in other}
+    return replace(match, state=state, faults={})
 
 
 def _canonical(key: str) -> str:

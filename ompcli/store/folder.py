@@ -9,16 +9,21 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from ompcli.archs import ARCHS
+from ompcli.archs import ARCHS, Own
+from ompcli.archs.layers import BACKBONE, CLASSIFIER, Classifier, Layers
 from ompcli.archs.network import Network
 from ompcli.core.errors import InputError, first_line
 from ompcli.core.files import write_bytes, write_text
 from ompcli.core.specs import FORMAT_VERSION, ModelConfig
 from ompcli.defences import build_network
+from ompcli.store.backbone import Backbone, example
+from ompcli.store.traced import Traced, trace
 from ompcli.store.weights import read_weights
 from ompcli.store.zoo import CARD, CONFIG, WEIGHTS
 
 _LARGEST_CONFIG = 8 * 2**20
+_GRAPH, _IN_BACKBONE = "ompcli.backbone", f"layers.{BACKBONE}."
+"""Where a file of weights holds the graph of a traced backbone, and its tensors."""
 
 
 class OtherConfigError(InputError):
@@ -37,9 +42,15 @@ def library_of(fields: dict[str, object]) -> str | None:
 
 
 def save_folder(folder: Path, config: ModelConfig, net: Network, card: str) -> None:
+    state, backbone = net.state_dict(), getattr(net.layers, BACKBONE, None)
+    if isinstance(backbone, Backbone):
+        backbone = trace(backbone.plain_copy(), example(config.preprocessing))
+        state = {key: value for key, value in state.items() if not key.startswith(_IN_BACKBONE)}
+        state |= backbone.state_dict(prefix=_IN_BACKBONE)
     # Copies, since safetensors refuses the tensors that two layers share.
-    state = {key: value.cpu().contiguous().clone() for key, value in net.state_dict().items()}
-    write_bytes(folder / WEIGHTS, safetensors.torch.save(state))
+    state = {key: value.cpu().contiguous().clone() for key, value in state.items()}
+    metadata = {_GRAPH: backbone.graph} if isinstance(backbone, Traced) else None
+    write_bytes(folder / WEIGHTS, safetensors.torch.save(state, metadata))
     write_text(folder / CARD, card)
     # Last: a folder that has a config is whole.
     current = config.model_copy(update={"format_version": FORMAT_VERSION})
@@ -53,10 +64,31 @@ def load_folder(folder: Path, name: object = None) -> tuple[ModelConfig, Network
     if not (folder / WEIGHTS).is_file():
         raise InputError(f"{name} has no {WEIGHTS}: name a folder that ompcli train wrote")
     state = read_weights(folder / WEIGHTS)
+    with safetensors.safe_open(folder / WEIGHTS, "pt") as file:
+        graph = (file.metadata() or {}).get(_GRAPH)
+    own = _traced_layers(graph, config, state, name) if graph else None
     try:
-        return config, filled_network(config, state, name)
+        return config, filled_network(config, state, name, own)
     except ValidationError as error:
         raise _bad_config(error, name) from None
+
+
+def _traced_layers(graph: str, config: ModelConfig, state: dict[str, Tensor], name: object) -> Own:
+    inside = {
+        k.removeprefix(_IN_BACKBONE): v for k, v in state.items() if k.startswith(_IN_BACKBONE)
+    }
+    try:
+        backbone = Traced(graph, inside)
+        _, features = backbone(example(config.preprocessing)).shape
+    except Exception as error:  # Each operator checks its arguments in its own way.
+        reason = first_line(error)
+        raise InputError(f"{name} has a graph that cannot run ({reason}): copy it again") from None
+    has_bias = f"layers.{CLASSIFIER}.bias" in state
+
+    def layers() -> Layers:
+        return {BACKBONE: backbone, CLASSIFIER: Classifier(features, len(config.classes), has_bias)}
+
+    return layers
 
 
 def read_config(folder: Path, name: object) -> ModelConfig:
@@ -88,7 +120,7 @@ def check_version(version: int, name: object) -> None:
         )
 
 
-def outline(config: ModelConfig) -> Network:
+def outline(config: ModelConfig, own: Own | None = None) -> Network:
     """Return a config's network. One that could be huge has shapes alone, and takes no memory."""
     omp, inputs = config.defences.get("omp", {}), config.preprocessing
     modest = (
@@ -96,14 +128,16 @@ def outline(config: ModelConfig) -> Network:
     )
     # The meta device costs over a second at first use.
     if modest and math.prod(inputs.shape) <= 2**18:
-        return fresh_network(config)
+        return fresh_network(config, own)
     with torch.device("meta"):
-        return fresh_network(config)
+        return fresh_network(config, own)
 
 
-def filled_network(config: ModelConfig, state: dict[str, Tensor], source: object) -> Network:
+def filled_network(
+    config: ModelConfig, state: dict[str, Tensor], source: object, own: Own | None = None
+) -> Network:
     """Return the network with these weights, once it is known to have their size."""
-    net = outline(config)
+    net = outline(config, own)
     wanted = net.state_dict()
     for key in sorted(wanted.keys() | state.keys()):
         shapes = [tuple(d[key].shape) if key in d else "missing" for d in (state, wanted)]
@@ -113,15 +147,15 @@ def filled_network(config: ModelConfig, state: dict[str, Tensor], source: object
                 f"{key} is {shapes[0]} in the file and {shapes[1]} in the network"
             )
     if next(net.parameters()).is_meta:
-        net = fresh_network(config)
+        net = fresh_network(config, own)
     net.load_state_dict(state)
     return net
 
 
-def fresh_network(config: ModelConfig) -> Network:
+def fresh_network(config: ModelConfig, own: Own | None = None) -> Network:
     """Return a network to load weights into, leaving the caller's random stream as it was."""
     with torch.random.fork_rng(devices=[]):
-        return build_network(config).eval()
+        return build_network(config, own=own).eval()
 
 
 def _bad_config(error: ValidationError, name: object) -> InputError:

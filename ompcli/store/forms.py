@@ -46,6 +46,9 @@ class Given:
     input_scale: float | None = None
     shared: bool = False
     """Whether it was said of several models, so that one that needs none of it is no fault."""
+    to_train: bool = False
+    """Whether it is loaded to be trained, so that it may lack a head."""
+    from_scratch: bool = False
 
     @property
     def normalises(self) -> bool:

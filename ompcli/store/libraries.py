@@ -1,7 +1,9 @@
 """timm's and torchvision's networks as MODEL: pretrained, from a checkpoint or from a folder."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,13 @@ from ompcli.archs.libraries import find_foreign
 from ompcli.core.errors import InputError, first_line, needing
 from ompcli.core.specs import ModelConfig, Preprocessing
 from ompcli.data.classes import imagenet_classes, numbered_classes
-from ompcli.store.adapter import adapted, freeze_in_place
+from ompcli.store.adapter import adapted, freeze_in_place, frozen_parameters
 from ompcli.store.checkpoints import Checkpoint
 from ompcli.store.forms import Given
 from ompcli.store.hub import explained
-from ompcli.store.model import ForeignModel
+from ompcli.store.model import ForeignModel, Original
+from ompcli.store.origins import origin, saved_origin
+from ompcli.store.zoo import CONFIG
 
 _TIMM_ARGUMENTS = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
 
@@ -40,32 +44,70 @@ def load_library_model(reference: str, image_size: int | None, given: Given) -> 
 
 
 def load_timm_folder(
-    reference: str, source: str, revision: str | None, image_size: int | None
+    reference: str, source: str, revision: str | None, image_size: int | None, given: Given
 ) -> ForeignModel:
     """Return what timm saved in a folder, or pushed to a repository."""
     timm, folder = needing("timm", "timm"), Path(source).expanduser()
-    if folder.is_dir():
-        try:
-            network = timm.create_model(f"local-dir:{folder}", pretrained=True)
-        except Exception as error:  # timm passes on those of its readers.
-            raise InputError(
-                f"timm cannot load {folder} ({first_line(error)}): name a folder with the "
-                "config.json and the weights that timm saved"
-            ) from None
-    else:
-        check_repository(source)
-        with explained(reference):
-            name = f"hf-hub:{source}" + (f"@{revision}" if revision else "")
-            network = timm.create_model(name, pretrained=True)
-    if not network.num_classes:
+    create = partial(_saved_timm, reference, source, revision, not given.from_scratch)
+    network, arguments = create(), {}
+    facts, has_head = network.pretrained_cfg, bool(network.num_classes)
+    if not (has_head or given.to_train):
         raise no_classifier(reference)
-    facts = network.pretrained_cfg
+    if image_size and facts.get("fixed_input_size") and given.to_train:
+        arguments["img_size"] = image_size
+        network = create(**arguments)
+    if not has_head:
+        network.reset_classifier(2)
     settings = timm.data.resolve_data_config(pretrained_cfg=facts)
     inputs = _timm_inputs({"resizes": True, "resize_first": True}, settings, image_size)
     names = facts.get("label_names") or ()
     if isinstance(names, Mapping):
         names = [names[key] for key in sorted(names, key=int)]
-    return library_model(reference, network, inputs, names, files_in(folder))
+    more: dict[str, Any] = {}
+    if given.to_train:
+        from huggingface_hub import hf_hub_download  # Slow to import.
+
+        file = (
+            folder / CONFIG
+            if folder.is_dir()
+            else hf_hub_download(source, CONFIG, revision=revision)
+        )
+        arguments = json.loads(Path(file).read_bytes()).get("model_args", {}) | arguments
+        more = {"library": "timm", "save": partial(_save_timm, arguments)}
+        more["has_trained_head"] = has_head and not given.from_scratch
+        if not given.from_scratch:
+            more["origin"] = saved_origin(source, revision, facts.get("license"))
+    return library_model(reference, network, inputs, names, files_in(folder), **more)
+
+
+def _saved_timm(
+    reference: str, source: str, revision: str | None, pretrained: bool, **arguments: Any
+) -> Any:
+    create = partial(needing("timm", "timm").create_model, pretrained=pretrained, **arguments)
+    if not (folder := Path(source).expanduser()).is_dir():
+        check_repository(source)
+        with explained(reference):
+            return create(f"hf-hub:{source}" + (f"@{revision}" if revision else ""))
+    try:
+        return create(f"local-dir:{folder}")
+    except Exception as error:  # timm passes on those of its readers.
+        raise InputError(
+            f"timm cannot load {folder} ({first_line(error)}): name a folder with the "
+            "config.json and the weights that timm saved"
+        ) from None
+
+
+def _save_timm(arguments: dict[str, Any], network: Any, config: ModelConfig, folder: Path) -> None:
+    inputs, count = config.preprocessing, len(config.classes)
+    stale = ("label_names", "label_descriptions", "label_offset", "test_input_size")
+    facts = {key: value for key, value in network.pretrained_cfg.items() if key not in stale}
+    size = (len(inputs.mean), inputs.height, inputs.width)
+    network.pretrained_cfg = facts | {"input_size": size, "num_classes": count}
+    labels = {"num_classes": count, "label_names": list(config.classes)}
+    arguments = {key: value for key, value in arguments.items() if key != "num_classes"}
+    needing("timm", "timm").models.save_for_hf(
+        network, folder, labels, model_args=arguments, safe_serialization=True
+    )
 
 
 def library_model(
@@ -75,8 +117,13 @@ def library_model(
     names: Sequence[str] = (),
     sources: Sequence[Path] = (),
     facts: Sequence[str] = (),
+    **original: Any,
 ) -> ForeignModel:
-    """Return a network that takes images normalised as `inputs` say, as a model."""
+    """Return a network that takes images normalised as `inputs` say, as a model.
+
+    The other keywords are fields of its `Original`.
+    """
+    frozen = frozen_parameters(network)
     before = Normalise(inputs.mean, inputs.std)
     zeros = before(torch.zeros(1, *inputs.shape))
     classifier, count = adapted(freeze_in_place(network), zeros)
@@ -89,6 +136,7 @@ def library_model(
         module=nn.Sequential(before, classifier),
         sources=tuple(sources),
         facts=tuple(facts),
+        original=Original(network, frozen, inputs, **original),
     )
 
 
@@ -104,10 +152,9 @@ def check_repository(source: str) -> None:
 
 
 def no_classifier(reference: str) -> InputError:
-    trainable = f", or train one with ompcli train --arch {reference}"
     return InputError(
         f"{reference} has weights with no classifier, so it gives features and not classes: choose "
-        f"fine-tuned weights{trainable if re.fullmatch(r'timm:[^/]+', reference) else ''}"
+        f"fine-tuned weights, or train one with ompcli train --arch {reference}"
     )
 
 
@@ -159,13 +206,22 @@ def _from_checkpoint(
         raise InputError(
             f"{library} cannot build {name} ({first_line(error)}): check --model-arg"
         ) from None
-    taken = checkpoint.fill(network)
+    taken = checkpoint.fill(network, given.to_train)
     settings["input_size"] = channels, height, width
     if given.normalises:
         settings["mean"], settings["std"] = given.normalisation(channels)
     inputs = _timm_inputs(inputs.model_dump(), settings, image_size)
     said = (given if given.normalises else Given(mean=inputs.mean, std=inputs.std)).describe()
-    return library_model(reference, network, inputs, (), [checkpoint.file], [taken, *said])
+    return library_model(
+        reference,
+        network,
+        inputs,
+        (),
+        [checkpoint.file],
+        [taken, *said],
+        origin=origin(checkpoint.file.name),
+        has_trained_head=not checkpoint.new_head,
+    )
 
 
 def _timm_inputs(

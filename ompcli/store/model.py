@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,11 +15,13 @@ from ompcli.archs.layers import Noise, Stochastic
 from ompcli.archs.libraries import is_foreign
 from ompcli.archs.network import Network
 from ompcli.core.errors import DataUnavailableError, InputError
-from ompcli.core.specs import ModelConfig, TrainingFiles
+from ompcli.core.specs import ModelConfig, Preprocessing, TrainingFiles
 from ompcli.data import check_pixel_max, data_paths, load_split
 from ompcli.data.classes import class_numbers, class_order
 from ompcli.data.split import Split
-from ompcli.defences import defence_of
+from ompcli.defences import defence_of, method_of
+from ompcli.store.checkpoints import STATE_DICT
+from ompcli.store.origins import Origin
 from ompcli.store.runs import RECORD, RESULT
 from ompcli.store.training_files import find_training_files, run_labels
 from ompcli.store.zoo import CARD, CONFIG, WEIGHTS
@@ -61,7 +63,7 @@ class Model:
         return defence_of(self.config).protocol or "omp"
 
     def describe(self) -> str:
-        parts = [self.config.arch, defence_of(self.config).label]
+        parts = [self.config.arch, method_of(self.config)]
         if self.paths:
             parts.append(f"{self.paths} path{'s' * (self.paths > 1)}")
         reason = f", {self.chosen_as}" if self.chosen_as else ""
@@ -154,7 +156,7 @@ class TorchModel(Model):
     def files(self) -> list[Path]:
         if self.folder is None:
             return [Path(self.name)]
-        return [self.folder / name for name in (CONFIG, WEIGHTS, CARD, RECORD, RESULT)]
+        return [self.folder / name for name in (CONFIG, WEIGHTS, CARD, RECORD, RESULT, STATE_DICT)]
 
     def training_files(self) -> TrainingFiles:
         if self.folder is None:
@@ -172,6 +174,23 @@ class TorchModel(Model):
         return digest.hexdigest()
 
 
+@dataclass(frozen=True)
+class Original:
+    """Someone else's network as its own code made it, and what training it needs to know."""
+
+    network: nn.Module
+    frozen: frozenset[nn.Parameter]
+    """The parameters that its own code does not train."""
+    inputs: Preprocessing
+    """With the normalisation that it expects of its caller."""
+    origin: Origin | None = None
+    """None for random weights."""
+    has_trained_head: bool = True
+    library: str = ""
+    save: Callable[[nn.Module, ModelConfig, Path], None] | None = None
+    """Writes a trained copy as a folder of that library. None: its state dict is all it needs."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ForeignModel(Model):
     """Someone else's network."""
@@ -181,6 +200,7 @@ class ForeignModel(Model):
     sources: tuple[Path, ...] = ()
     facts: tuple[str, ...] = ()
     """Which weights it has, and how its images are normalised."""
+    original: Original | None = None
 
     def files(self) -> list[Path]:
         return list(self.sources)

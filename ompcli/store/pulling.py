@@ -10,7 +10,7 @@ from ompcli.core.entries import Pulled, Source, ZooEntry
 from ompcli.core.errors import InputError, OmpError, first_line
 from ompcli.core.files import cache_lock, write_text
 from ompcli.core.progress import Advance, Note, Progress, silent
-from ompcli.defences import defence_of
+from ompcli.defences import method_of
 from ompcli.store.authors import load_checkpoint
 from ompcli.store.card import model_card
 from ompcli.store.downloads import downloading
@@ -77,7 +77,7 @@ def zoo_import(file: str | Path, *, name: str | None = None, progress: Progress 
         raise InputError(f"'{name}' cannot name an entry: use letters, digits, - and _")
     entry = ZooEntry(
         arch=config.arch,
-        defence=defence_of(config).label,
+        defence=method_of(config),
         paths=net.paths if net.has_paths else None,
         data=config.data,
         licence="none stated",

@@ -35,7 +35,7 @@ def resolve_any(
     """Load any MODEL. Someone else's network may need the data, and the `ModelOptions`."""
     options = options or {}
     (given,) = given_for([reference], options)
-    return _load(reference, Images(data, part, image_size, options.get("labels")), given)
+    return load_model(reference, Images(data, part, image_size, options.get("labels")), given)
 
 
 def resolve_all(
@@ -51,7 +51,7 @@ def resolve_all(
     # A network that does not say what images it takes needs the data, which the others can name.
     for place in sorted(range(len(pairs)), key=lambda p: form_of(references[p]) in SILENT):
         reference, given = pairs[place]
-        models[place] = model = _load(reference, images, given)
+        models[place] = model = load_model(reference, images, given)
         if given.weights and references.count(reference) > 1:
             models[place] = replace(model, name=f"{model.name} {given.weights}")
         images = replace(images, data=images.data or model.default_data)
@@ -59,7 +59,7 @@ def resolve_all(
     return loaded, options["data"] or next((m.default_data for m in loaded if m.default_data), None)
 
 
-def _load(reference: str | Path | None, images: Images, given: Given) -> Model:
+def load_model(reference: str | Path | None, images: Images, given: Given) -> Model:
     form, name = form_of(reference), str(reference)
     if form == "script":
         return load_script(name, images, given)
@@ -72,14 +72,14 @@ def _load(reference: str | Path | None, images: Images, given: Given) -> Model:
     if form != "folder":
         given.only(name)
         library, _, source = name.partition(":")
-        return _saved_by(library, source, name, images.size)
+        return _saved_by(library, source, name, images.size, given)
     try:
         model = resolve(reference)
     except OtherConfigError as error:
         if error.library is None:
             raise
         given.only(name)
-        return _saved_by(error.library, name, name, images.size)
+        return _saved_by(error.library, name, name, images.size, given)
     given.only(model.name)
     if images.size and model.config.preprocessing.shape[1:] != (images.size, images.size):
         side = model.config.preprocessing.height
@@ -87,7 +87,7 @@ def _load(reference: str | Path | None, images: Images, given: Given) -> Model:
     return model
 
 
-def _saved_by(library: str, source: str, name: str, image_size: int | None) -> Model:
+def _saved_by(library: str, source: str, name: str, image_size: int | None, given: Given) -> Model:
     """Load a folder or a repository of timm or transformers."""
     path, revision = Path(source).expanduser(), ""
     if path.is_file():
@@ -95,7 +95,7 @@ def _saved_by(library: str, source: str, name: str, image_size: int | None) -> M
     elif not path.is_dir():
         source, _, revision = source.removeprefix(SCHEME).partition("@")
     load = load_timm_folder if library == "timm" else load_transformers
-    return load(name, source, revision or None, image_size)
+    return load(name, source, revision or None, image_size, given)
 
 
 def resolve(reference: str | Path | None) -> TorchModel:

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,12 @@ from ompcli.archs.layers import Normalise
 from ompcli.core.errors import InputError, OmpError, first_line
 from ompcli.core.specs import ModelConfig, Preprocessing
 from ompcli.data.classes import numbered_classes
-from ompcli.store.adapter import adapted, freeze_in_place, unwrapped
+from ompcli.store.adapter import adapted, freeze_in_place, frozen_parameters, unwrapped
 from ompcli.store.checkpoints import Checkpoint
 from ompcli.store.forms import SCRIPT, Given
 from ompcli.store.inputs import Images
-from ompcli.store.model import ForeignModel
+from ompcli.store.model import ForeignModel, Original
+from ompcli.store.origins import origin
 from ompcli.store.weights import check_not_text, program_form
 
 _ANY_SHAPE = (0, 0, 0)
@@ -42,11 +44,19 @@ def load_script(reference: str, images: Images, given: Given) -> ForeignModel:
     saved = checkpoint.settings("hyper_parameters") if checkpoint else {}
     with _as_script(file, reference):
         module = _build(file, name, saved, given.model_arg)
-        facts = [checkpoint.fill(module)] if checkpoint else []
+        facts = [checkpoint.fill(module, given.to_train)] if checkpoint else []
         shape = getattr(module, "input_size", None)
         stated = shape if isinstance(shape, tuple | list) and len(shape) == 3 else _ANY_SHAPE
         files = [file, checkpoint.file] if checkpoint else [file]
-        return _model(reference, module, stated, None, images, given, files, facts)
+        frozen = frozen_parameters(module)
+        model = _model(reference, module, stated, None, images, given, files, facts)
+    inputs = model.config.preprocessing
+    if given.normalises:
+        mean, std = given.normalisation(inputs.channels)
+        inputs = inputs.model_copy(update={"mean": mean, "std": std})
+    base = origin(checkpoint.file.name) if checkpoint else None
+    has_head = bool(checkpoint and not checkpoint.new_head)
+    return replace(model, original=Original(module, frozen, inputs, base, has_head))
 
 
 def load_program(reference: str, images: Images, given: Given) -> ForeignModel:

@@ -1,8 +1,11 @@
 """Image classifiers of the transformers library as MODEL. No code of a repository is run."""
 
+import copy
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +13,12 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ompcli.core.errors import InputError, OmpError, first_line, needing
-from ompcli.core.specs import Preprocessing
+from ompcli.core.specs import ModelConfig, Preprocessing
 from ompcli.data.resize import fit_photo
+from ompcli.store.forms import Given
 from ompcli.store.hub import explained
 from ompcli.store.libraries import (
     check_repository,
@@ -23,7 +28,10 @@ from ompcli.store.libraries import (
     no_classifier,
 )
 from ompcli.store.model import ForeignModel
+from ompcli.store.origins import saved_origin
 
+_PLAINLY = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
+"""A config could name code, or an attention kernel to fetch from the Hub."""
 _RAMP = 1024
 _MOST_LEVELS = 1.0
 """By which our pixels may differ from a processor's, on average."""
@@ -40,7 +48,7 @@ class _Network(nn.Module):
 
 
 def load_transformers(
-    reference: str, source: str, revision: str | None, image_size: int | None
+    reference: str, source: str, revision: str | None, image_size: int | None, given: Given
 ) -> ForeignModel:
     """Return a folder's or a repository's classifier, with its processor's settings and labels."""
     transformers, folder = needing("transformers", "transformers"), Path(source).expanduser()
@@ -51,26 +59,78 @@ def load_transformers(
     with _quiet_and_explained(transformers, reference):
         config = transformers.AutoConfig.from_pretrained(place, **safely)
         if config.model_type == "timm_wrapper":
-            return load_timm_folder(reference, source, revision, image_size)
-        if not all("ImageClassification" in name for name in config.architectures or ()):
+            return load_timm_folder(reference, source, revision, image_size, given)
+        is_classifier = all("ImageClassification" in name for name in config.architectures or ())
+        if not (is_classifier or given.to_train):
             raise no_classifier(reference)  # Before a download that would be in vain.
         processor = transformers.AutoImageProcessor.from_pretrained(place, **safely)
-        network, loading = transformers.AutoModelForImageClassification.from_pretrained(
-            place,
-            dtype=torch.float32,
-            attn_implementation="eager",  # A config could name a kernel to fetch from the Hub.
-            output_loading_info=True,
-            **safely,
-        )
-        inputs, reverses_channels = _measured(processor, getattr(config, "num_channels", 3))
-    if missing := sorted(loading["missing_keys"]):
-        raise InputError(f"{reference} has no weights for {missing[0]}: save the whole classifier")
+        classifiers = transformers.AutoModelForImageClassification
+        if given.from_scratch:
+            network, missing = classifiers.from_config(config, **_PLAINLY), []
+        else:
+            network, loading = classifiers.from_pretrained(
+                place, output_loading_info=True, **_PLAINLY | safely
+            )
+            missing = sorted(loading["missing_keys"])
+        body = f"{network.base_model_prefix}." if given.to_train else ""
+        for key in (key for key in missing if key.startswith(body)):
+            raise InputError(f"{reference} has no weights for {key}: save the whole classifier")
+        channels = getattr(config, "num_channels", 3)
+        inputs, reverses_channels = _measured(processor, channels)
+        if given.to_train and image_size and (image_size,) * 2 != inputs.shape[1:]:
+            network = _resized(network, image_size, inputs.height)
+            _resize_processor(processor, image_size, inputs.height)
+            inputs, _ = _measured(processor, channels)
     if image_size:
         inputs = inputs.model_copy(update={"height": image_size, "width": image_size})
     labels = [config.id2label[label] for label in range(config.num_labels)]
     names = () if all(re.fullmatch(r"LABEL_\d+", str(name)) for name in labels) else labels
     module = _Network(network, reverses_channels)
-    return library_model(reference, module, inputs, names, files_in(folder))
+    more: dict[str, Any] = {}
+    if given.to_train:
+        more = {"library": "transformers", "save": partial(_save, processor)}
+        more["has_trained_head"] = not (missing or given.from_scratch)
+        more["origin"] = None if given.from_scratch else saved_origin(source, revision)
+    return library_model(reference, module, inputs, names, files_in(folder), **more)
+
+
+def _resized(network: Any, side: int, own_side: int) -> Any:
+    """Return the network for images of another side, with interpolated position embeddings."""
+    if not isinstance(getattr(network.config, "image_size", None), int):
+        return network
+    config = copy.deepcopy(network.config)
+    config.image_size = side
+    resized, state = type(network)(config), network.state_dict()
+    for key, wanted in resized.state_dict().items():
+        held = state.get(key)
+        if held is not None and held.shape == wanted.shape:
+            continue
+        if held is None or not key.endswith("position_embeddings") or held.ndim != 3:
+            raise InputError(f"the network's {key} has a fixed size: give --image-size {own_side}")
+        old, new = math.isqrt(held.shape[1]), side // config.patch_size
+        tokens, grid = held[:, : -old * old], held[:, -old * old :].mT.unflatten(2, (old, old))
+        grid = functional.interpolate(grid, (new, new), mode="bicubic", antialias=True)
+        state[key] = torch.cat([tokens, grid.flatten(2).mT], 1)
+    resized.load_state_dict(state)
+    return resized
+
+
+def _resize_processor(processor: Any, side: int, own_side: int) -> None:
+    for name in ("size", "crop_size"):
+        if sizes := getattr(processor, name, None):
+            scaled = {key: round(n * side / own_side) for key, n in dict(sizes).items() if n}
+            setattr(processor, name, type(sizes)(**scaled))
+
+
+def _save(processor: Any, module: Any, config: ModelConfig, folder: Path) -> None:
+    network = module.network
+    # A head that gives one logit for two classes keeps its one label.
+    if network.config.num_labels > 1 or len(config.classes) > 2:
+        network.config.id2label = dict(enumerate(config.classes))
+        network.config.label2id = {name: label for label, name in enumerate(config.classes)}
+    with _quiet(needing("transformers", "transformers")):
+        network.save_pretrained(folder)
+        processor.save_pretrained(folder)
 
 
 def _measured(processor: Any, channels: int) -> tuple[Preprocessing, bool]:
@@ -126,15 +186,26 @@ def _measured(processor: Any, channels: int) -> tuple[Preprocessing, bool]:
 
 
 @contextmanager
-def _quiet_and_explained(transformers: Any, reference: str) -> Iterator[None]:
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-
+def _quiet(transformers: Any) -> Iterator[None]:
     logging = transformers.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _quiet_and_explained(transformers: Any, reference: str) -> Iterator[None]:
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    try:
+        with _quiet(transformers):
+            yield
     except OmpError:
         raise
     except Exception as error:  # The library raises OSError and ValueError for most things.
@@ -150,7 +221,3 @@ def _quiet_and_explained(transformers: Any, reference: str) -> Iterator[None]:
             f"transformers cannot load {reference} ({first_line(error)}): name an image "
             "classifier that was saved with its processor"
         ) from None
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()

@@ -16,7 +16,7 @@ from ompcli.defences import find_baseline
 from ompcli.defences.base import Defence
 from ompcli.defences.omp import Omp, omp_layer
 from ompcli.defences.wca import Wca
-from ompcli.store.model import TorchModel
+from ompcli.store.model import ForeignModel, TorchModel
 from ompcli.training.recipes import Recipe
 
 _LARGEST_UNASKED = 64
@@ -62,6 +62,15 @@ def input_design(
     )
 
 
+def own_inputs(options: TrainOptions, model: ForeignModel) -> Preprocessing:
+    """Return the images that someone else's network is trained on: those that it takes."""
+    assert model.original is not None
+    inputs, data = model.original.inputs, options["data"] or ""
+    if len(inputs.mean) == 3 and natural_shape(data, "train", labels=options["labels"])[0] == 1:
+        inputs = inputs.model_copy(update={"channels": 1})
+    return inputs.with_pixel_max(options["pixel_max"])
+
+
 def design(
     options: TrainOptions,
     recipe: Recipe,
@@ -72,7 +81,8 @@ def design(
     if len(train.classes) < 2:
         raise InputError(f"{train.name} has one class: a classifier needs at least two")
     # Only the OMP authors left their input as it was.
-    if not (inputs.mean or init) and (options["wca"] or not recipe.as_published):
+    is_settled = inputs.mean or init or is_foreign(options["arch"])
+    if not is_settled and (options["wca"] or not recipe.as_published):
         inputs = _normalised(inputs, train)
     if train.white > 255:
         inputs = inputs.with_pixel_max(train.white)

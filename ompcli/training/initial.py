@@ -1,4 +1,4 @@
-"""--init: starting from a trained network."""
+"""The network that a run starts from: fresh, someone else's, or that of --init."""
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +6,16 @@ from torch import Tensor, nn
 from ompcli.archs.layers import BACKBONE, CLASSIFIER, alternatives
 from ompcli.archs.network import Network
 from ompcli.core.errors import InputError
+from ompcli.defences import build_network
+from ompcli.training.plan import Plan
+
+
+def first_network(plan: Plan) -> Network:
+    pretrained = not (plan.init or plan.options["from_scratch"])
+    net = build_network(plan.config, pretrained, plan.start.layers if plan.start else None)
+    if plan.init:
+        inherit(net, plan.init.net, classifier=plan.init.config.classes == plan.config.classes)
+    return net
 
 
 @torch.no_grad()

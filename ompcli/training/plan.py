@@ -6,7 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from ompcli.archs.layers import layers_of
 from ompcli.archs.libraries import is_foreign
+from ompcli.core.draws import own_stream
 from ompcli.core.errors import InputError
 from ompcli.core.options import TrainOptions, command_line, complete, flag, given
 from ompcli.core.specs import ModelConfig
@@ -15,13 +19,24 @@ from ompcli.data.named import NAMED
 from ompcli.data.split import Split
 from ompcli.defences import find_baseline
 from ompcli.store.model import AUTHORS, TorchModel
+from ompcli.store.origins import BASE_MODEL, library_origin
 from ompcli.store.reorder import reordered_network
 from ompcli.store.resolve import resolve
 from ompcli.store.runs import RunRecord
+from ompcli.store.traced import Traced
+from ompcli.store.trainable import (
+    Trainable,
+    fitted,
+    in_its_order,
+    load_trainable,
+    spelled,
+    without_paths,
+)
 from ompcli.threats import parse_threat
-from ompcli.training.design import design, input_design
+from ompcli.training.design import design, input_design, own_inputs
 from ompcli.training.recipes import Recipe, make_recipe
 
+_CPU = torch.device("cpu")
 _NEEDS = {
     "paths": ("omp", "omp_at"),
     "lambda_": ("omp", "omp_at"),
@@ -46,18 +61,26 @@ class Plan:
     train: Split
     test: Split
     init: TorchModel | None
+    start: Trainable | None = None
+    """The network of --arch, if its config alone does not describe it."""
 
 
 def canonical(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options that were set and that shape a run, each in one spelling."""
     checked = dict(complete(TrainOptions, options))
     chosen: dict[str, Any] = {name: checked[name] for name in given(options) if name != "device"}
+    chosen = spelled(chosen)
     if "eps" in chosen:
         norm, chosen["eps"] = parse_threat(chosen["eps"], "--eps", str(checked["norm"]))
         if norm != checked["norm"]:
             chosen["norm"] = norm
     if "init" in chosen:
         init = resolve(chosen["init"])
+        if layers_of(init.net, Traced):
+            raise InputError(
+                f"--init {init.name} holds a graph, which cannot be trained: give the weights that "
+                "its run gave back to --arch or --weights"
+            )
         inherited = {"arch": init.config.arch, "data": init.config.data or init.own_data}
         if "data" not in chosen:
             inherited["labels"] = init.own_labels()
@@ -98,7 +121,11 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
     if init and init.config.arch != options["arch"]:
         raise InputError(f"--init {init.name} is a {init.config.arch}: drop --arch, or match it")
     check_pixel_max(data, options["pixel_max"])
-    inputs = input_design(options, init, format_2)
+    with own_stream(_CPU, seed, 0, 1):
+        own = load_trainable(options)
+    if own and init:
+        raise InputError("--init and --weights both give the first weights: drop one of them")
+    inputs = own_inputs(options, own) if own else input_design(options, init, format_2)
     load = partial(
         load_split,
         data,
@@ -108,7 +135,15 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
         labels=options["labels"],
     )
     train = load("train", inputs=inputs)
-    names: dict[str, Any] = {"data": train.name}  # A model is shared, so it holds no path.
+    start = None
+    if own:
+        train = in_its_order(train, own)
+        with own_stream(_CPU, seed, 0, 2):
+            start = fitted(own, inputs, len(train.classes))
+        if not start.backbone.head and (options["omp"] or options["omp_at"] or options["wca"]):
+            raise InputError(f"{own.name} does not end in a linear layer: drop --omp and --wca")
+    # A model is shared, so it holds no path.
+    names: dict[str, Any] = {"data": train.name} | without_paths(chosen)
     if init:
         names["init"] = init.stem
     if options["labels"]:
@@ -117,7 +152,10 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
     made = {"command": command, "images": len(train), "options": values | names}
     if init and init.is_authors:
         made["origin"] = AUTHORS
-    config = design(options, recipe, train, inputs, init).model_copy(update={"training": made})
+    if base := _base_model(options, init, start):
+        made[BASE_MODEL] = base
+    config = design(options, recipe, train, inputs, init)
+    config = config.model_copy(update={"arch": names.get("arch", config.arch), "training": made})
     record = RunRecord(
         options=dict(chosen),
         settled=values,
@@ -125,7 +163,9 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
         data_digest=train.digest(),
     )
     test = load("test", model=config)
-    return Plan(options, recipe, config, record, train, test, init and _in_order(init, config))
+    return Plan(
+        options, recipe, config, record, train, test, init and _in_order(init, config), start
+    )
 
 
 def default_name(chosen: Mapping[str, Any]) -> str:
@@ -133,7 +173,7 @@ def default_name(chosen: Mapping[str, Any]) -> str:
     block = values["omp"] or values["omp_at"]
     parts = [
         Path(values["data"]).stem,
-        values["arch"].rpartition(":")[2],
+        Path(values["arch"].rpartition(":")[2]).name,
         values["baseline"],
         block and f"omp-{block}",
         values["wca"] and f"wca-{values['wca']}",
@@ -142,6 +182,17 @@ def default_name(chosen: Mapping[str, Any]) -> str:
         values["seed"] and f"seed{values['seed']}",
     ]
     return "-".join(filter(None, parts))
+
+
+def _base_model(options: TrainOptions, init: TorchModel | None, start: Trainable | None) -> object:
+    """Return the `Origin` of the first weights, if they are someone else's."""
+    if init and (BASE_MODEL in init.config.training or not is_foreign(options["arch"])):
+        return init.config.training.get(BASE_MODEL)
+    if start:
+        return start.original.origin
+    began = init.config.training.get("options") if init else options
+    is_fresh = isinstance(began, dict) and began.get("from_scratch")
+    return library_origin(options["arch"]) if is_foreign(options["arch"]) and not is_fresh else None
 
 
 def _in_order(init: TorchModel, config: ModelConfig) -> TorchModel:
@@ -158,6 +209,8 @@ def _check_together(chosen: Mapping[str, Any]) -> None:
     for name, others in _NEEDS.items():
         if chosen.get(name, False) is not False and not chosen.keys() & others:
             raise InputError(f"{flag(name)} has no effect without {flag(others[0])}: add that")
+    if chosen.get("from_scratch") and "init" in chosen:
+        raise InputError("--from-scratch takes no --init: drop one of them")
     if {"omp", "omp_at"} <= chosen.keys():
         raise InputError("--omp and --omp-at both place the block: give one of them")
     if "baseline" in chosen and chosen.keys() & {"omp", "omp_at", "wca"}:
