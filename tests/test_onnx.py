@@ -10,6 +10,10 @@ from onnxruntime import quantization
 from torch import nn
 
 import ompcli
+from helpers import as_split
+from ompcli.attacks.bpda import can_soften
+from ompcli.models.selection import select_model
+from ompcli.store.resolve import resolve_any
 from own_network import (
     EFFORT,
     EPS,
@@ -130,6 +134,22 @@ def test_low_precision_is_scored_on_the_file_and_ends_no_higher_than_by_transfer
     assert row.clean_accuracy == right(file, held_out()[0], prepare)
     assert row.robust_accuracy == right(file, found, prepare)
     assert row.robust_accuracy <= right(file, reference().adversarial, prepare) + 0.02
+
+
+@pytest.mark.parametrize("form", quantization.QuantFormat)
+def test_an_int8_file_has_its_sources_gradient_on_black_pixels_too(form):
+    net = nn.Sequential(nn.Conv2d(1, 8, 4, 4), nn.ReLU(), nn.Flatten(), nn.Linear(392, 10))
+    quantization.quantize_static(export(net), "int8.onnx", Calibration(), quant_format=form)
+    images, labels = (each[:16] for each in held_out())
+    split, options = as_split(images, labels, 10), {"device": "cpu", "batch_size": None}
+    model = select_model(resolve_any("int8.onnx"), 0, split, options).whole.model
+    points = images.clone().requires_grad_()
+    found, expected = (
+        torch.autograd.grad(logits[:, 0].sum(), points)[0][images == 0]
+        for logits in (model.forward(points)[0], net(points))
+    )
+    assert torch.cosine_similarity(found, expected, dim=0) > 0.9
+    assert can_soften(model, images[:2])  # Its ReLU, which the quantiser folded away.
 
 
 @pytest.mark.parametrize("last", [nn.Identity(), nn.Sigmoid(), nn.Hardsigmoid()])

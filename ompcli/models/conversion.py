@@ -9,12 +9,17 @@ import onnx
 import torch
 from onnx import GraphProto, ModelProto, numpy_helper
 from onnx2pytorch import ConvertModel
+from onnx2pytorch.operations import Clip
 from torch import Tensor, nn
 
+from ompcli.archs.layers import replace_layers
 from ompcli.models.dequantising import expand_quantised, is_float32, skip_rounding, widen_floats
 from ompcli.store.model import OnnxModel
 from ompcli.store.nodes import constants, replace_all
 from ompcli.store.runtime import NOISE, laid_out, simplify
+
+# onnx2pytorch slices with a list, which is nothing that a user could mend.
+warnings.filterwarnings("ignore", "Using a non-tuple sequence for multidimensional indexing")
 
 
 class Converted(nn.Module):
@@ -41,12 +46,20 @@ class Converted(nn.Module):
             replace_all(node.attribute, usual)
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             self.graph = ConvertModel(proto)
+        if not self.is_exact:
+            replace_layers(self.graph, Clip, _faster_clip)
         # Its account of which tensors to free is copied at every call, and autograd holds them.
         self.graph.needed_by = {}
         del proto.graph.initializer[:]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.graph(laid_out(images, self._layout))
+
+
+def _faster_clip(clip: Clip) -> nn.Module:
+    """Hardtanh's backward pass is one kernel where clamp's is four, and int8 clips every tensor."""
+    is_range = clip.min is not None and clip.max is not None and clip.min < clip.max
+    return nn.Hardtanh(clip.min, clip.max) if is_range else clip
 
 
 def _keep_the_images_alone(proto: ModelProto) -> None:

@@ -13,6 +13,7 @@ from ompcli.store.nodes import attributes, constants, prune, replace_all
 
 _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _INTEGER_OPERATORS = ("ConvInteger", "MatMulInteger", "DynamicQuantizeLinear", "QGemm")
+_BEFORE_RELU = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "BatchNormalization")
 
 
 def is_float32(graph: GraphProto) -> bool:
@@ -55,6 +56,7 @@ def skip_rounding(graph: GraphProto) -> None:
     """Replace the quantisation of activations by its clipping. Weights must be folded first."""
     new, held = _Nodes(graph), constants(graph)
     sources: dict[tuple[str, float, float], tuple[str, float, float]] = {}
+    sums = {node.output[0] for node in graph.node if node.op_type in _BEFORE_RELU}
     for node in graph.node:
         if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
             new.nodes.append(node)
@@ -64,6 +66,11 @@ def skip_rounding(graph: GraphProto) -> None:
         scale, zero = float(step.item()), float(point.item())
         if node.op_type == "QuantizeLinear":
             low, high = float(np.iinfo(point.dtype).min), float(np.iinfo(point.dtype).max)
+            if low == zero and values in sums:  # A quantiser folds a ReLU into such a range.
+                values = new.add("Relu", values)
+            # Saturation starts half a step beyond the last level. A clip at the level itself would
+            # leave black and white pixels without a gradient.
+            low, high = low - 0.5, high + 0.5
             levels = new.add("Add", new.add("Div", values, new.number(scale)), new.number(zero))
             new.add("Clip", levels, out=out, min=low, max=high)
             sources[out, scale, zero] = values, (low - zero) * scale, (high - zero) * scale

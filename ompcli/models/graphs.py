@@ -11,6 +11,7 @@ from ompcli.models.logits import are_close
 from ompcli.models.modules import backpropagates, faster
 from ompcli.store.adapter import any_batch, freeze_in_place
 from ompcli.store.model import OnnxModel
+from ompcli.store.runtime import OnnxModule
 
 _SAME, _NEAR, _NEAR_IN_LOW_PRECISION = 2e-4, 0.02, 0.5
 """Shares of the logits' spread, by which a conversion may differ from the file."""
@@ -70,13 +71,27 @@ def _converted(
             found = module(images.clone())
     except Exception as error:  # The converter raises whatever its operators do.
         raise ConversionError(f"it cannot be converted to torch ({first_line(error)})") from None
-    if found.shape[1] == 1:  # A logit's spread is its distance from 0.
-        expected, found = (torch.cat([logit, 0 * logit], 1) for logit in (expected, found))
     limit = _NEAR if converted.is_exact else _NEAR_IN_LOW_PRECISION
-    if found.shape != expected.shape or not are_close(expected, found, limit):
+    if not _agree(expected, found, limit) and (
+        converted.is_exact or not _agree(_without_saturation(model, images), found, limit)
+    ):
         raise ConversionError("its conversion to torch does not give onnxruntime's logits")
     conversion = AttackedModel(module, images.device, channels_last=False)
     if not backpropagates(conversion, images[:2]):
         raise ConversionError("its conversion to torch fails in the backward pass")
-    is_exact = converted.is_exact and are_close(expected, found, _SAME)
+    is_exact = converted.is_exact and _agree(expected, found, _SAME)
     return WithGradients(file, faster(conversion, images), is_exact)
+
+
+def _agree(expected: Tensor, found: Tensor, share: float) -> bool:
+    if found.shape[1] == 1:  # A logit's spread is its distance from 0.
+        expected, found = (torch.cat([logit, 0 * logit], 1) for logit in (expected, found))
+    return found.shape == expected.shape and are_close(expected, found, share)
+
+
+def _without_saturation(model: OnnxModel, images: Tensor) -> Tensor:
+    """Return the logits that an int8 graph defines, which this CPU's usual kernels may not give."""
+    file = OnnxModule(
+        model.graph, images.device, file=model.file, layout=model.layout, exact_int8=True
+    )
+    return any_batch(file, images, model.batch)(images)

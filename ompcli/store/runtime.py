@@ -61,12 +61,14 @@ class OnnxModule(nn.Module):
         insist: bool = False,
         file: Path | None = None,
         layout: str = "NCHW",
+        exact_int8: bool = False,
     ) -> None:
         """Load the graph for `device`.
 
         Args:
             insist: Falling back to the CPU is an error.
             file: Where the graph came from. Its weights may lie beside that.
+            exact_int8: Avoid the usual int8 kernels, whose sums saturate on x86 without VNNI.
         """
         super().__init__()
         onnxruntime, settings = _runtime()
@@ -78,6 +80,8 @@ class OnnxModule(nn.Module):
             providers.insert(
                 0, (_CUDA, {"device_id": device.index or 0, "use_tf32": 0} | _NO_TRIALS)
             )
+        if exact_int8:
+            settings.add_session_config_entry("session.x64quantprecision", "1")
         if file:
             settings.add_session_config_entry(_WEIGHTS_FOLDER, str(file.absolute().parent))
         try:
