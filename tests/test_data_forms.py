@@ -17,6 +17,7 @@ import ompcli
 from helpers import config, save_model
 from ompcli import InputError
 from ompcli.data import load_split
+from ompcli.data.class_files import read_classes
 from ompcli.data.classes import imagenet_classes
 from ompcli.data.spool import Spool
 from ompcli.store.resolve import resolve
@@ -274,3 +275,26 @@ def test_saved_images_are_not_cropped_again():
     files, arrays = (load_split(data, "test", model=cropping) for data in ("out", "out.npz"))
     torch.testing.assert_close(files.images(), arrays.images())
     assert torch.equal(files.labels, arrays.labels)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.txt", "cat\n\ndog, tame\n"),
+        ("c.txt", "class\ncat\ndog, tame\n"),
+        ("c.csv", "cat\ndog, tame\n"),
+        ("c.csv", 'sep=,\n"cat",\n"dog, tame",\n'),
+        ("c.csv", "Our pets;;\nid;name;photos\n1;dog, tame;3\n0;cat;70\n"),
+        ("c.csv", ',label,class_name\n0,1,"dog, tame"\n1,0,cat\n'),
+        ("c.tsv", "0\tcat\n1\tdog, tame\n"),
+    ],
+)
+def test_class_names_as_a_list_or_a_table(name, text):
+    Path(name).write_text(text)
+    assert read_classes(Path(name), 2) == ("cat", "dog, tame")
+
+
+def test_a_table_of_classes_must_say_which_column_names_them():
+    Path("c.csv").write_text("cat,Katze\ndog,Hund\n")
+    with pytest.raises(ompcli.InputError, match="which column"):
+        read_classes(Path("c.csv"), 2)

@@ -8,7 +8,8 @@ from typing import TypeVar
 from ompcli.core.errors import InputError
 from ompcli.core.options import LabelOptions
 from ompcli.data import data_paths
-from ompcli.data.classes import is_unnamed, read_classes
+from ompcli.data.class_files import read_classes
+from ompcli.data.classes import is_unnamed
 from ompcli.store.model import Model
 
 AnyModel = TypeVar("AnyModel", bound=Model)
@@ -18,7 +19,8 @@ def with_classes(models: Sequence[AnyModel], options: LabelOptions) -> list[AnyM
     """Return the models with --classes: those that name none, or else all."""
     if (file := options["classes"]) is None:
         return list(models)
-    classes, found = read_classes(Path(file).expanduser()), []
+    count = len(models[0].config.classes)
+    classes, found = read_classes(Path(file).expanduser(), count), []
     some_unnamed = any(is_unnamed(model.config.classes) for model in models)
     for model in models:
         if len(classes) != len(model.config.classes):

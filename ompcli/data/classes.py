@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from ompcli.core.errors import InputError
-from ompcli.core.files import read_text
 
 _UNSAFE = re.compile(
     r'^\.|[. ]$|^$|[/\\:*?"<>|\x00-\x1f\x7f-\x9f]'
@@ -160,12 +159,6 @@ def _is_imagenet(classes: tuple[str, ...]) -> bool:
         for name, aliases in zip(classes, _imagenet(), strict=True)
     )
     return is_unnamed(classes) or alike > 700
-
-
-def read_classes(file: Path) -> tuple[str, ...]:
-    """Return the names in a file that has one a line."""
-    lines = (unicodedata.normalize("NFC", line.strip()) for line in read_text(file).splitlines())
-    return tuple(filter(None, lines))
 
 
 def label_places(labels: Sequence[int], classes: tuple[str, ...]) -> dict[int, int] | None:

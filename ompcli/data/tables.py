@@ -72,6 +72,9 @@ def list_table(file: Path, part: str | None, folder: Path | None = None) -> List
             )
         if label is not None:
             names.append(_label(cells, label, headers))
+    for number, path, name in zip(numbers, paths, splits, strict=True) if any(splits) else ():
+        if not (name or places.has(path)):  # Such as a line of totals.
+            raise InputError(f"line {number} of {file} names no image: remove the line")
     rows, is_split = rows_of_part(splits, part, file) if part else (list(range(len(paths))), False)
     files, labelled = [], dict[str, int]()
     for row in rows:
@@ -103,9 +106,9 @@ def list_table(file: Path, part: str | None, folder: Path | None = None) -> List
 def read_label_list(file: Path, count: int) -> list[str]:
     """Return the labels of `count` images in a row, from a table or from a label a line."""
     text = read_text(file)
-    lines, column = list(_lines(text, "\t")), 0
+    lines, column = list(table_lines(text, "\t")), 0
     for delimiter in _DELIMITERS[:-1]:
-        table = list(_lines(text, delimiter))
+        table = list(table_lines(text, delimiter))
         found = [find_column(cells, LABEL) for _, cells in table[:_FIRST_ROWS]]
         starts = [n for n, place in enumerate(found) if place is not None]
         # In a bare list, "class" or "y" may be a label like any other.
@@ -181,7 +184,7 @@ def _has_suffix(cell: str) -> bool:
     return cell[cell.rfind(".") :].lower() in photo_suffixes()
 
 
-def _lines(text: str, delimiter: str) -> Iterator[_Line]:
+def table_lines(text: str, delimiter: str) -> Iterator[_Line]:
     """Yield the lines that hold anything."""
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     try:
@@ -194,7 +197,7 @@ def _lines(text: str, delimiter: str) -> Iterator[_Line]:
 
 def _data(text: str, layout: _Layout) -> Iterator[_Line]:
     width = len(layout.headers)
-    for number, cells in _lines(text, layout.delimiter):
+    for number, cells in table_lines(text, layout.delimiter):
         is_comment = cells[0].startswith("#") and not any(map(_has_suffix, cells))
         if number >= layout.start and cells != layout.headers and not is_comment:
             yield number, cells + [""] * (width - len(cells))
@@ -202,7 +205,7 @@ def _data(text: str, layout: _Layout) -> Iterator[_Line]:
 
 def _layout(file: Path, text: str, places: _Places) -> _Layout:
     """Return the reading of the first lines in which a column names images, with most columns."""
-    starts = {d: list(itertools.islice(_lines(text, d), _FIRST_ROWS)) for d in _DELIMITERS}
+    starts = {d: list(itertools.islice(table_lines(text, d), _FIRST_ROWS)) for d in _DELIMITERS}
     # Paths with a suffix come first: a number in another column may be a file's name too.
     for by_suffix in (True, False):
         found = [
