@@ -167,7 +167,7 @@ def test_one_table_for_a_paper(cli):
     assert len(head) == 5
     robust = f"{100 * certified(LABELS).mean():.2f}"
     cells = [(line[0], line[1], line[head.index("audit Linf 8/255")]) for line in lines]
-    assert cells == [("AT (8/255)", "90.00", robust), ("Ours", "90.00", robust)]
+    assert cells == [("AT (8/255)", "90.00", robust), ("Ours", "90.00", f"{robust} (p = 1.000)")]
     assert caption.count(". ") == 1
 
 
@@ -180,6 +180,27 @@ def test_the_latex_compiles_with_any_name(cli):
     Path("paper.tex").write_text(f"{start}\n{table}\\end{{document}}", "utf-8")
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True)
     assert done.returncode == 0, done.stdout[-600:]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex with booktabs")
+def test_wide_tables_fit_the_page_and_lose_no_figure():
+    tables = []
+    for count, name in [(2, "A"), (4, "A"), (6, "WRN-28-10 (TRADES)"), (9, "A"), (24, "x" * 40)]:
+        options = {"data": "labels.csv", "fgsm": f"1..{count}/255", "pgd": "l2:0.5"}
+        for result in (
+            ompcli.attack("net.py:net", name=name, **options),
+            ompcli.compare("net.py:net", "net.py:again", name=[name, "B"], **options),
+        ):
+            tables.append(FORMATS["latex"](result))
+            lines = (line for line in tables[-1].splitlines() if line.startswith(f"{name} &"))
+            figures = re.findall(r"& (\d+\.\d\d)", "".join(lines))
+            expected = [entry.robust_accuracy for entry in result.entries if entry.name == name]
+            assert figures == [f"{100 * share:.2f}" for share in (0.9, *expected)]
+    start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    Path("paper.tex").write_text("\n".join([start, *tables, r"\end{document}"]))
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True)
+    assert done.returncode == 0
+    assert b"Overfull" not in done.stdout, done.stdout
 
 
 def test_new_outputs_never_replace_an_input(cli):

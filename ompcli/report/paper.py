@@ -25,6 +25,8 @@ def paper_table(result: AttackResult) -> PaperTable:
     lines = []
     for name, entry in {entry.name: entry for entry in result.entries}.items():
         clean = [percent(entry.clean_accuracy)] if has_clean else []
+        if not attacks:  # Then the clean figures are the ones that were tested.
+            clean = [_cell(entry)]
         lines.append([names[name], *clean, *(_cell(cells.get((name, s))) for s in attacks)])
     headers = ["Model", "Clean"] if has_clean else ["Model"]
     return PaperTable(headers, attacks, lines, _caption(result, bool(attacks)))
@@ -38,10 +40,18 @@ def _column(entry: Entry) -> AttackSpec:
 def _cell(entry: Entry | None) -> str:
     if entry is None:
         return "n/a"
-    text = percent(entry.robust_accuracy)
-    if entry.over_seeds:
-        text += f" (sd {percent(entry.over_seeds.std)})"
-    return f"{text} ({doubt})" if (doubt := caveat(entry.reliable, entry.black_box)) else text
+    gap = entry.difference
+    remarks = [
+        f"sd {percent(entry.over_seeds.std)}" if entry.over_seeds else "",
+        _p_value(gap.p_value) if gap else "",
+        caveat(entry.reliable, entry.black_box),
+    ]
+    said = ", ".join(filter(None, remarks))
+    return percent(entry.robust_accuracy) + (f" ({said})" if said else "")
+
+
+def _p_value(value: float) -> str:
+    return "p < 0.001" if value < 0.001 else f"p = {value:.3f}"
 
 
 def _caption(result: AttackResult, is_attacked: bool) -> str:
@@ -60,6 +70,8 @@ def _caption(result: AttackResult, is_attacked: bool) -> str:
     over = f", as a mean over a model's {' and '.join(means)}" if means else ""
     half = max(abs(end - e.robust_accuracy) for e in result.entries for end in e.interval)
     within = f"95% intervals are within {100 * half:.1f} points"
+    if any(entry.difference for entry in result.entries):
+        within += "; p is for the gap to the first model, with Holm's correction"
     if is_attacked:
         return f"{what}{over}. Figures under attack are upper bounds, and their {within}."
     return f"{what}{over}. The {within}."
