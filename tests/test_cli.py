@@ -162,6 +162,24 @@ def test_ctrl_c_exits_with_130(cli, monkeypatch):
     assert cli("attack").status == 130
 
 
+@pytest.mark.parametrize("command", ["", "train", "attack", "compare", "export", "inspect", "zoo"])
+def test_help_spells_out_its_terms(cli, command):
+    said = " ".join(cli(f"{command} --help").out.split())
+    for words in ("Orthogonal Multi-Path", "Weight-Covariance Alignment", "A path is"):
+        assert words in said
+
+
+def test_the_zoo_leads_with_what_is_ready_and_keeps_protocols_apart(cli):
+    head, _, *lines = cli("zoo list").out.splitlines()
+    places = [line.split()[-1] for line in lines if line.endswith(("bundled", "to pull"))]
+    assert places == sorted(places)
+    for name, own, other in [(OMP, "OMP", "WCA"), (WCA, "WCA", "OMP")]:
+        line = next(line for line in lines if line.startswith(f"{name} "))
+        mine, theirs = (line[head.index(paper) :][:9].strip() for paper in (own, other))
+        figure = next(f for f in ompcli.zoo_show(name).measured if f.protocol == own.lower())
+        assert (mine, theirs) == (f"{100 * figure.accuracy:.1f}", "")
+
+
 @pytest.mark.parametrize(("line", "said"), [("attack --help", "--pgd"), ("zoo list", OMP)])
 def test_help_and_the_list_do_not_import_torch(line, said):
     command = [sys.executable, "-X", "importtime", "-m", "ompcli", *line.split()]

@@ -16,6 +16,7 @@ from ompcli.cli import (
     compare,
     demo,
     export,
+    flags,
     inspect,
     recalibrate,
     study,
@@ -27,18 +28,22 @@ from ompcli.cli.repeats import refuse_repeats
 from ompcli.core.errors import InputError, OmpError, first_line
 from ompcli.core.text import printable
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+app = typer.Typer(
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=flags.TERMS,
+)
+app.command()(demo.demo)
 for command in (
-    demo.demo,
     train.train,
     attack.attack,
     transfer.transfer,
     compare.compare,
     export.export,
     inspect.inspect,
-    recalibrate.recalibrate,
 ):
-    app.command()(command)
+    app.command(epilog=flags.TERMS)(command)
+app.command(epilog=flags.OMP)(recalibrate.recalibrate)
 app.add_typer(zoo.app, name="zoo")
 app.add_typer(study.app, name="study")
 refuse_repeats(app)

@@ -12,7 +12,8 @@ def export(
     context: typer.Context,
     model: flags.ModelArgument = None,
     path: Annotated[
-        str | None, option("A number from 0 (the default), or ensemble.", metavar="WHICH")
+        str | None,
+        option("A path's number (default: 0), or ensemble: their mean logits.", metavar="WHICH"),
     ] = None,
     out: Annotated[
         str | None, option("Default: named after the model, in this folder.", metavar="FILE.onnx")
@@ -23,5 +24,5 @@ def export(
     ] = False,
     overwrite: flags.Overwrite = False,
 ) -> None:
-    """Write one path as an ONNX file, and score the file."""
+    """Write a model, or one of its paths, as an ONNX file, and score the file."""
     run("export", context.params)

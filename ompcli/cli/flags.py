@@ -30,6 +30,18 @@ _MODEL = (
     "timm:NAME, torchvision:NAME, transformers:NAME, torchscript:FILE or pt2:FILE. Default: the "
     "last run."
 )
+OMP = (
+    "OMP (Orthogonal Multi-Path) replaces one layer of a network with several parallel ones, whose "
+    "weights are trained to be orthogonal. A path is the network with one of them: a classifier of "
+    "its own, numbered from 0."
+)
+WCA = (
+    "WCA (Weight-Covariance Alignment) adds learned Gaussian noise to the features before the "
+    "classifier, and aligns the noise's covariance with the classifier's weights."
+)
+TERMS = f"{OMP}\n\n{WCA}"
+"""What --help ends with, wherever it uses these words."""
+
 ModelArgument = Annotated[str | None, typer.Argument(help=_MODEL, metavar="MODEL")]
 
 Overwrite = Annotated[bool, option("Replace a file that is not ompcli's output.", "--overwrite")]

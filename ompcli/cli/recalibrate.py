@@ -15,5 +15,5 @@ def recalibrate(
         str | None, option("The new model folder. Default: one in runs/.", metavar="DIR")
     ] = None,
 ) -> None:
-    """Give each path its own BatchNorm statistics."""
+    """Give each path of an OMP model its own BatchNorm statistics."""
     run("recalibrate", context.params)

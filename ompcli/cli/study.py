@@ -6,14 +6,14 @@ from ompcli.cli import flags
 from ompcli.cli.flags import option
 from ompcli.cli.output import run
 
-app = typer.Typer(help="Draw the WCA slides' two studies.")
+app = typer.Typer(help="Plot what WCA's noise looks like, and what it bounds.", epilog=flags.WCA)
 
 Out = Annotated[
     str | None, option("A .png, .svg or .pdf file. Default: STUDY.png.", metavar="FILE")
 ]
 
 
-@app.command()
+@app.command(epilog=flags.WCA)
 @flags.with_label_flags
 def noise(
     context: typer.Context,
@@ -25,7 +25,7 @@ def noise(
     run("study_noise", context.params)
 
 
-@app.command()
+@app.command(epilog=flags.WCA)
 @flags.with_label_flags
 def bound(
     context: typer.Context,
@@ -36,5 +36,5 @@ def bound(
     out: Out = None,
     overwrite: flags.Overwrite = False,
 ) -> None:
-    """The bound against the measured gap, as the radius grows."""
+    """The accuracy that a WCA model loses to PGD, beside its theoretical bound."""
     run("study_bound", context.params)

@@ -6,14 +6,14 @@ from ompcli.cli import flags
 from ompcli.cli.flags import option
 from ompcli.cli.output import run
 
-app = typer.Typer(help="List, fetch and share trained models.")
+app = typer.Typer(help="List, fetch and share trained models.", epilog=flags.TERMS)
 
 Name = Annotated[str, typer.Argument(help="An entry of ompcli zoo list.", metavar="NAME")]
 
 
 @app.command("list")
 def list_(context: typer.Context, json: flags.Json = False) -> None:
-    """Every entry, with its measured figures."""
+    """Every entry with its measured figures, those that are ready to use first."""
     run("zoo_list", context.params)
 
 

@@ -7,31 +7,38 @@ from ompcli.core.entries import Pulled, Pushed, ZooEntry, ZooList
 from ompcli.report.terminal import new_table, render
 from ompcli.report.wording import percent
 
-_COLUMNS = {
-    "clean": ("clean", "default"),
-    "paper's PGD": ("pgd", ""),
-    "audit": ("audit", "default"),
-}
+_PLACES = ("bundled", "cached", "to pull", "to train")
+_EPS = 8 / 255
 
 
 @render.register
 def _list(result: ZooList) -> RenderableType:
-    table = new_table("name", *_COLUMNS, "weights")
-    for entry in result.models:
-        cells = [_cell(entry, *column) for column in _COLUMNS.values()]
-        table.add_row(Text(entry.name), *cells, _place(entry))
-    note = (
-        "Percent, as we measured it, at Linf 8/255 on path 0. ompcli zoo show NAME gives each "
-        "figure's images and command, and what a paper reported."
-    )
-    return Group(table, "", Text(note, "dim"))
+    figures = (figure for entry in result.models for figure in entry.measured)
+    papers = sorted({f.protocol for f in figures if f.attack == "pgd"} & {"omp", "wca"})
+    columns = {"clean": ("clean", "default"), "audit": ("audit", "default")}
+    columns |= {f"{paper.upper()}'s PGD": ("pgd", paper) for paper in papers}
+    table = new_table("name", *columns, "weights")
+    for place in _PLACES:
+        for entry in (entry for entry in result.models if _place(entry) == place):
+            cells = [_cell(entry, *column) for column in columns.values()]
+            table.add_row(Text(entry.name), *cells, place)
+        table.add_section()
+    notes = [
+        "Bundled and cached models are ready to use: ompcli attack NAME.",
+        "Accuracy in percent, as we measured it, at Linf 8/255 on path 0. Judge robustness by the "
+        "audit: each paper's own PGD is weaker, and the two differ.",
+        "ompcli zoo show NAME gives each figure's images and command, and what a paper reported.",
+    ]
+    return Group(table, "", *(Text(note, "dim") for note in notes))
 
 
 def _cell(entry: ZooEntry, attack: str, protocol: str) -> str:
     found = [
         figure.accuracy
         for figure in entry.measured
-        if figure.attack == attack and (figure.protocol == "default") == (protocol == "default")
+        if (figure.attack, figure.protocol) == (attack, protocol)
+        and figure.path in (None, 0)
+        and (figure.eps is None or (figure.norm == "linf" and abs(figure.eps - _EPS) < 1e-4))
     ]
     return f"{100 * found[0]:.1f}" if found else ""
 
