@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -17,7 +18,7 @@ from ompcli.archs.layers import Classifier
 from ompcli.archs.libraries import Foreign, find_foreign
 from ompcli.archs.network import Network
 from ompcli.defences.base import Defence
-from ompcli.training import fit
+from ompcli.training import validation
 from ompcli.training.optimisers import Optimisers
 from ompcli.training.plan import canonical, make_plan
 from ompcli.training.trainer import Trainer
@@ -59,17 +60,21 @@ def test_a_step_is_relative_to_the_layers_norm(scale, device):
 
 def test_the_radius_grows_over_half_of_the_run():
     made = recipe(adv="nfgsm", eps="5/255")
-    radii = [255 * made.adversary_in(epoch).eps for epoch in range(10)]
+    radii = [255 * made.adversary.eps * made.radius_share(epoch) for epoch in range(10)]
     assert radii == pytest.approx([1, 2, 3, 4, 5, 5, 5, 5, 5, 5])
-    assert recipe(adv="nfgsm", eps="5/255", epochs=1).adversary_in(0) == made.adversary
+    assert recipe(adv="nfgsm", eps="5/255", epochs=1).radius_share(0) == 1
 
 
 @pytest.mark.parametrize(("last", "kept"), [(0.75, 4), (0.2, 3)])
 def test_only_a_collapse_brings_back_an_earlier_epoch(
     last, kept, untrained, unchecked, monkeypatch
 ):
-    scores = {1: 0.9, 2: 0.9, 3: last}  # The first epoch, at half the radius, is not scored.
-    monkeypatch.setattr(fit, "validate", lambda trainer, split, epoch: (scores[epoch], {}))
+    # The first epoch, at half the radius, is never kept.
+    rows = iter(
+        SimpleNamespace(robust_accuracy=s, balanced_robust_accuracy=s, balanced_clean_accuracy=1)
+        for s in (1.0, 0.9, 0.9, last)
+    )
+    monkeypatch.setattr(validation, "evaluate", lambda *_: [SimpleNamespace(row=next(rows))])
     monkeypatch.setattr(Trainer, "epoch", lambda *_: 0.0)
     data = write_npz("data.npz", train=400, test=3)
     result = ompcli.train(arch=VIT, data=data, image_size=32, adv="nfgsm", epochs=4)

@@ -18,7 +18,7 @@ from ompcli.training.initial import inherit
 from ompcli.training.muon import Muon, orthogonalised
 from ompcli.training.plan import canonical, make_plan
 from ompcli.training.trainer import Trainer
-from ompcli.training.validation import hold_out
+from ompcli.training.validation import Validated, hold_out
 
 
 def plan(**options):
@@ -180,7 +180,7 @@ def test_the_best_epoch_on_validation_is_kept(monkeypatch):
         seen.append(trainer.net.layers.linear.weight.detach().cpu().clone())
         assert split.part == "train"
         assert not set(split.index.tolist()) & set(trainer.split.index.tolist())
-        return next(scores), {}
+        return Validated(next(scores), 0.5, 20, 0.0, {})
 
     monkeypatch.setattr(fit, "validate", validate)
     result = ompcli.train(data=write_npz("data.npz", train=400), epochs=3)

@@ -9,35 +9,31 @@ from typing import Any, Unpack
 
 import torch
 
+from ompcli.api.closing import measure
 from ompcli.api.preflight import check_size, rehearse
-from ompcli.attacks.planning import default_pgd
 from ompcli.core import distributed
 from ompcli.core.devices import pick_device, with_gradients
 from ompcli.core.draws import own_stream
 from ompcli.core.errors import InputError
 from ompcli.core.files import write_text
-from ompcli.core.options import TrainOptions
+from ompcli.core.options import TrainOptions, command_line, given
 from ompcli.core.progress import Note, Progress, silent
 from ompcli.core.results import TrainResult
-from ompcli.core.specs import DRAWS
-from ompcli.data.split import draw_across_classes
 from ompcli.defences import defence_of
-from ompcli.evaluation.clean import clean_accuracies
-from ompcli.evaluation.runner import evaluate
-from ompcli.models.selection import parse_path, select
 from ompcli.store.card import model_card, run_figures
 from ompcli.store.folder import save_folder
 from ompcli.store.hand_back import hand_back
 from ompcli.store.model import TorchModel
 from ompcli.store.runs import RESULT, is_finished, read_result, remember_run
 from ompcli.store.trainable import check_named
-from ompcli.threats import find_threat
-from ompcli.training.fit import CHECKPOINT, History, fit
+from ompcli.training.config_file import read_options
+from ompcli.training.fit import fit
+from ompcli.training.frozen import as_features, head_of
+from ompcli.training.history import CHECKPOINT, History
 from ompcli.training.initial import first_network
 from ompcli.training.places import RUNS, check_unused, holding, new_folder, run_to_resume, starting
 from ompcli.training.plan import Plan, canonical, default_name, make_plan
 from ompcli.training.trainer import Trainer
-from ompcli.training.validation import hold_out
 
 _CLASSES_SHOWN = 20
 
@@ -45,6 +41,7 @@ _CLASSES_SHOWN = 20
 def train(
     *,
     out: str | Path | None = None,
+    config: str | Path | None = None,
     resume: bool = False,
     progress: Progress = silent,
     **options: Unpack[TrainOptions],
@@ -53,6 +50,7 @@ def train(
 
     Args:
         out: The run's folder. By default a new one under runs/.
+        config: A TOML file of options. Those given here override it.
         resume: Go on from the run's last finished epoch, or start afresh if there is none.
             Options that are left out are the run's own; others must agree with it.
         progress: Called with each `Note` and `Advance`.
@@ -64,7 +62,10 @@ def train(
             model could not be saved or exported.
         OmpError: The loss diverged.
     """
-    return run_training(Path(out).expanduser() if out else None, resume, progress, options)
+    merged = (read_options(Path(config).expanduser()) if config else {}) | given(options)
+    in_file = merged.pop("out", None)
+    out = out or in_file
+    return run_training(Path(str(out)).expanduser() if out else None, resume, progress, merged)
 
 
 @with_gradients
@@ -104,7 +105,7 @@ def run_training(
             held.enter_context(holding(folder))
             if not earlier:
                 record = plan.record.model_copy(update={"defences": plan.config.defences})
-                held.enter_context(starting(folder, record))
+                held.enter_context(starting(folder, record, plan.repeated))
             if remember:
                 remember_run(folder)
             return folder, read_result(folder) if is_finished(folder) else None
@@ -117,7 +118,7 @@ def run_training(
             weights = finished.weights and folder / finished.weights.name
             return finished.model_copy(update={"run": folder, "weights": weights})
         history, trained = _fit(model, plan, folder, device, progress)
-        result = _measure(model, plan, history, device, attacked, progress)
+        result = measure(model, plan, history, device, attacked, progress)
         result.images_per_rank = trained
         if distributed.is_first():
             result.weights = hand_back(folder, plan.config, net, plan.start)
@@ -140,8 +141,16 @@ def _fit(
 ) -> tuple[History, list[int]]:
     """Train, and return the history and each rank's share of the images."""
     recipe, seed = plan.recipe, plan.options["seed"]
-    split, validation = (plan.train, None) if recipe.as_published else hold_out(plan.train, seed)
-    trainer = Trainer(model.net, defence_of(plan.config), recipe, split, device)
+    net, split, validation, extra = model.net, plan.fitted, plan.validation, plan.extra
+    if recipe.freeze and recipe.augment == "none" and not recipe.adversary:
+        split = as_features(split, net, device)
+        validation, extra = (
+            each and as_features(each, net, device) for each in (validation, extra)
+        )
+        net = head_of(net)
+    trainer = Trainer(net, defence_of(plan.config), recipe, split, device, extra)
+    if plan.options["adv"] == "auto" and plan.picks:
+        progress(Note(f"--adv auto chose {command_line('train', [], plan.picks).split(' ', 2)[2]}"))
     classes = plan.config.classes
     more = f" and {len(classes) - _CLASSES_SHOWN:,} more" if len(classes) > _CLASSES_SHOWN else ""
     progress(Note(f"{len(classes):,} classes: {', '.join(classes[:_CLASSES_SHOWN])}{more}"))
@@ -151,40 +160,9 @@ def _fit(
             f"{'bfloat16' if trainer.bfloat16 else 'float32'}"
         )
     )
-    for why, count in plan.train.left_out.items():
+    if extra:
+        share = f"{recipe.extra_share:.0%} of each batch"
+        progress(Note(f"Extra data: {len(extra):,} {extra.name} images, as {share}"))
+    for why, count in (*plan.train.left_out.items(), *(extra.left_out.items() if extra else ())):
         progress(Note(f"Left out {count:,} images that {why}"))
     return fit(trainer, validation, folder, seed, progress), distributed.sizes(len(split))
-
-
-def _measure(
-    model: TorchModel,
-    plan: Plan,
-    history: History,
-    device: torch.device,
-    attacked: int,
-    progress: Progress,
-) -> TrainResult:
-    net, test, adversary = model.net, plan.test, plan.recipe.adversary
-    every_path = select(net, parse_path("all", model), device).whole.model
-    seed = plan.options["seed"]
-    # Each draw of a random model is a pass of its own.
-    draws, attacked = (4, min(attacked, 100)) if every_path.is_random else (DRAWS, attacked)
-    clean = clean_accuracies(every_path, test, seed, progress, draws)
-    # The same images as `attack --limit` takes.
-    some = test[
-        slice(attacked) if plan.config.data else draw_across_classes(test.labels, attacked, seed)
-    ]
-    norm = plan.options["norm"]
-    spec = default_pgd(plan.record.options.get("eps", find_threat(norm).usual_radius), norm=norm)
-    (outcome,) = evaluate(model.name, select(net, 0, device), some, [spec], seed, progress=progress)
-    return TrainResult(
-        run=Path(model.name),
-        epochs=plan.recipe.epochs,
-        kept_epoch=history.kept_epoch,
-        adversarial=adversary is not None,
-        n=len(test),
-        clean_accuracy=clean,
-        pgd=outcome.row,
-        measures=defence_of(plan.config).measure(net),
-        seconds=sum(line["seconds"] for line in history.metrics),
-    )

@@ -11,6 +11,8 @@ Layer = TypeVar("Layer", bound=nn.Module)
 Layers = dict[str, nn.Module]
 """An architecture: named layers, run in order. The last is always the classifier."""
 CLASSIFIER = "linear"
+BOTTLENECK = "bottleneck"
+"""The first layer of a head that a defence puts before the classifier."""
 BACKBONE = "backbone"
 """The layer that holds all of a library's network but its classifier."""
 

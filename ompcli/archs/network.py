@@ -3,11 +3,21 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from ompcli.archs.layers import Layers, Noise, PathBatchNorm, Paths, alternatives, replace_layers
+from ompcli.archs.layers import (
+    BOTTLENECK,
+    CLASSIFIER,
+    Layers,
+    Noise,
+    PathBatchNorm,
+    Paths,
+    alternatives,
+    replace_layers,
+)
 
 
 class Network(nn.Module):
@@ -25,7 +35,24 @@ class Network(nn.Module):
         branches = [at for at, layer in enumerate(self.layers) if isinstance(layer, Paths)]
         self.has_paths = bool(branches)
         self._cut = branches[0] if branches else len(layers) - 1
+        self._frozen = 0
         self._path_norms = [layer for layer in self.modules() if isinstance(layer, PathBatchNorm)]
+
+    @property
+    def head_start(self) -> int:
+        """The place of the first layer after the pooled features."""
+        names = [name for name, _ in self.layers.named_children()]
+        return names.index(BOTTLENECK if BOTTLENECK in names else CLASSIFIER)
+
+    def freeze_features(self) -> None:
+        """Fix the layers before the head: their weights, and their BatchNorm statistics too."""
+        self._frozen = self.head_start
+        self.layers[: self._frozen].requires_grad_(False)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.layers[: self._frozen].eval()
+        return self
 
     @property
     def branch(self) -> list[nn.Module]:
@@ -64,7 +91,8 @@ class Network(nn.Module):
         Returns [1, batch, classes]. A BatchNorm that follows the branch directly sees each path's
         images apart; later ones pool them, so their statistics must be estimated afterwards.
         """
-        end = self._cut + 1 + isinstance(self.layers[self._cut + 1], nn.BatchNorm2d)
+        leaves = (each for each in self.layers[self._cut + 1].modules() if not [*each.children()])
+        end = self._cut + 1 + isinstance(next(leaves), nn.BatchNorm2d)
         parts = zip(paths, self._stem(images).tensor_split(len(paths)), strict=True)
         return self.layers[end:](torch.cat([self._along(*part, end) for part in parts]))[None]
 

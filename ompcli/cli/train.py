@@ -13,6 +13,9 @@ def train(
     out: Annotated[
         str | None, option("The run's folder. Default: a new one in runs/.", metavar="DIR")
     ] = None,
+    config: Annotated[
+        str | None, option("Options from a file. Flags override them.", metavar="FILE.toml")
+    ] = None,
     resume: Annotated[bool, option("Go on from the last finished epoch.", "--resume")] = False,
 ) -> None:
     """Train a classifier, then measure it on clean and attacked images."""

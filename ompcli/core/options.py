@@ -21,7 +21,7 @@ from typing_extensions import TypedDict
 from ompcli.core import registry
 from ompcli.core.errors import InputError, unknown
 from ompcli.core.radius import Radii, format_radius
-from ompcli.core.specs import DRAWS, SMALLEST_IMAGE, Activation, Loss, Optimiser
+from ompcli.core.specs import DRAWS, SMALLEST_IMAGE, Activation, Augmentation, Loss, Optimiser
 
 
 class Help(NamedTuple):
@@ -37,6 +37,7 @@ class Help(NamedTuple):
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Side = Annotated[int, Field(ge=SMALLEST_IMAGE, le=4096)]
+Share = Annotated[float, Field(ge=0, le=1)]
 PerChannel = str | float | Sequence[float]
 Unset = Field(default=None)
 Off = Field(default=False)
@@ -122,17 +123,21 @@ class TrainOptions(ModelOptions, total=False):
     omp: Annotated[
         Literal["a", "b", "c"] | None,
         Unset,
-        Help("An OMP block at the first, middle or last layer.", "a|b|c"),
+        Help("Orthogonal Multi-Path at the first (a), middle (b) or last (c) layer.", "a|b|c"),
     ]
     wca: Annotated[
         Literal["aniso", "iso"] | None,
         Unset,
-        Help("Learned noise, aligned with the classifier.", "aniso|iso"),
+        Help("Weight-Covariance Alignment: learned noise, anisotropic or isotropic.", "aniso|iso"),
     ]
     adv: Annotated[
-        Literal["pgd", "nfgsm", "trades", "iaat"] | None,
+        Literal["auto", "pgd", "nfgsm", "trades", "iaat"] | None,
         Unset,
-        Help("Train adversarially: nfgsm (one step), pgd, trades or iaat.", "NAME"),
+        Help(
+            "Train adversarially. auto picks a recipe for the network and the data; or name the "
+            "adversary: nfgsm (one step), pgd, trades or iaat.",
+            "NAME",
+        ),
     ]
     baseline: Annotated[
         str | None, Unset, Help("A rival defence: pni, adv-bnn, l2p or se-snn.", "NAME")
@@ -144,7 +149,9 @@ class TrainOptions(ModelOptions, total=False):
     ]
     epochs: Annotated[Count | None, Unset, Help("Default: the recipe's.", "N")]
     paths: Annotated[
-        Count, Field(default=10, le=1000), Help("The block's alternatives.", "N", _OMP)
+        Count,
+        Field(default=10, le=1000),
+        Help("The number of parallel layers, and so of paths.", "N", _OMP),
     ]
     lambda_: Annotated[
         float,
@@ -194,13 +201,43 @@ class TrainOptions(ModelOptions, total=False):
         Field(default=None, le=1000),
         Help("Default: 7 for pgd, else 10.", "N", _RECIPE),
     ]
+    beta: Annotated[
+        Positive | None,
+        Unset,
+        Help("Train on TRADES's loss, with this weight. Default for trades: 6.", "X", _RECIPE),
+    ]
+    radius_warmup: Annotated[
+        Share | None, Unset, Help("The share of the run over which the radius grows.", "X", _RECIPE)
+    ]
+    awp: Annotated[
+        Share | None, Unset, Help("Adversarial weight perturbation, such as 0.005.", "X", _RECIPE)
+    ]
+    weight_average: Annotated[
+        Share | None,
+        Unset,
+        Help("Average the weights over this share of the steps, such as 0.05.", "X", _RECIPE),
+    ]
+    weight_decay: Annotated[
+        float | None,
+        Field(default=None, ge=0, allow_inf_nan=False),
+        Help("Default: 5e-4, or with adam and lamb, 0.05.", "X", _RECIPE),
+    ]
+    freeze: Annotated[bool, Off, Help("Train only the head of a trained network.", "", _RECIPE)]
     optimiser: Annotated[Optimiser | None, Unset, Help("muon, sgd, adam or lamb.", "NAME", _RECIPE)]
     activation: Annotated[Activation | None, Unset, Help("silu or relu.", "NAME", _RECIPE)]
     lr: Annotated[Positive | None, Unset, Help("The peak learning rate.", "X", _RECIPE)]
     augment: Annotated[
-        Literal["crop-flip", "crop", "none"] | None,
+        Augmentation | None,
         Unset,
-        Help("crop-flip, crop or none.", "NAME", _RECIPE),
+        Help("none, crop, crop-flip, strong or strong-flip.", "NAME", _RECIPE),
+    ]
+    extra_data: Annotated[
+        str | Path | None,
+        Unset,
+        Help("More labelled images, such as generated ones.", "SET", _DATA),
+    ]
+    extra_share: Annotated[
+        float, Field(default=0.5, gt=0, lt=1), Help("Their share of each batch.", "X", _DATA)
     ]
     precision: Annotated[
         Literal["bfloat16", "float32"] | None,
@@ -231,7 +268,11 @@ class AttackOptions(ScoringOptions, total=False):
     path: Annotated[
         int | str,
         Field(default="each"),
-        Help("A number from 0, each, all, random or ensemble.", "WHICH"),
+        Help(
+            "Of an OMP model: a path's number from 0, each (in turn), all (one perturbation for "
+            "all), random (one per query) or ensemble (mean logits).",
+            "WHICH",
+        ),
     ]
     protocol: Annotated[
         Literal["default", "madry", "paper", "omp", "wca"],

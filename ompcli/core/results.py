@@ -182,6 +182,12 @@ class TrainResult(BaseModel):
     """One figure per path."""
     pgd: Row
     """The default PGD on path 0, on a slice of the test split."""
+    audit: Row | None = None
+    """The audit of path 0, on a smaller slice. A short run of a random model has none."""
+    recoveries: list[int] = []
+    """The epochs, from 1, at which training had collapsed and went on with more attack steps."""
+    failed: bool = False
+    """Whether adversarial training gave almost no robustness, or a network that names one class."""
     measures: dict[str, float]
     """What the defences report of themselves, such as the largest cosine between two paths."""
     seconds: float

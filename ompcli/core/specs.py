@@ -10,6 +10,7 @@ DRAWS = 50
 
 Loss = Literal["margin", "ce"]
 Activation = Literal["relu", "silu"]
+Augmentation = Literal["none", "crop", "crop-flip", "strong", "strong-flip"]
 Optimiser = Literal["muon", "sgd", "adam", "lamb"]
 Side = Annotated[int, Field(ge=1, le=4096)]
 

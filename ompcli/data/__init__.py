@@ -117,6 +117,7 @@ class _Request:
     format_2: bool
     labels: Path | None
     unlabelled: bool
+    whole: bool
 
 
 def load_split(
@@ -131,6 +132,7 @@ def load_split(
     format_2: bool = False,
     labels: str | Path | None = None,
     unlabelled: bool = False,
+    whole: bool = False,
 ) -> Split:
     """Return the train or test part of a data set.
 
@@ -146,12 +148,15 @@ def load_split(
         format_2: Find a folder's splits and order its classes as runs of formats 1 and 2 did.
         labels: The labels of an .npy file, or a table of those of a folder.
         unlabelled: Take images that have no labels.
+        whole: Hold nothing out of data that has no splits of its own.
     """
     if trained_on is None:
         trained_on = [model.training_files] if model else []
     inputs = inputs or (model.preprocessing if model else None)
     table = _table(labels)
-    request = _Request(part, limit, seed, model, inputs, trained_on, format_2, table, unlabelled)
+    request = _Request(
+        part, limit, seed, model, inputs, trained_on, format_2, table, unlabelled, whole
+    )
     if is_named(data):
         if table:
             raise InputError(f"{data} has labels of its own: drop --labels")
@@ -269,7 +274,7 @@ def _rows(
     path: Path, digests: Iterable[bytes], count: int, is_split: bool, request: _Request
 ) -> tuple[list[int], dict[str, int]]:
     """Return the images that belong to the part, and how many were left out, by reason."""
-    if is_split:
+    if is_split or request.whole:
         return list(range(count)), {}
     if request.part == "test":
         return unseen_rows(path, digests, count, list(request.trained_on))

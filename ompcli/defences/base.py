@@ -29,6 +29,8 @@ class Batch:
     """Whether each image takes one of those paths, and not all."""
     done: Tensor | float = 1.0
     """The fraction of the run's steps that have been taken."""
+    radius_share: Tensor | float = 1.0
+    """The share of the adversary's radius that is in force, while the radius grows."""
     epochs: int = 1
     train_size: int = 1
     """The number of images that the run trains on."""

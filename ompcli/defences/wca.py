@@ -7,7 +7,15 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ompcli.archs.layers import CLASSIFIER, BatchNorm, Classifier, Layers, Noise, alternatives
+from ompcli.archs.layers import (
+    BOTTLENECK,
+    CLASSIFIER,
+    BatchNorm,
+    Classifier,
+    Layers,
+    Noise,
+    alternatives,
+)
 from ompcli.archs.network import Network
 from ompcli.defences.base import Batch, Defence
 
@@ -80,7 +88,7 @@ class Wca(Defence):
         assert isinstance(last, nn.Linear)
         full = self.noise == "aniso"
         authors = self.trace is None
-        head: Layers = {"bottleneck": nn.Linear(last.in_features, self.features)}
+        head: Layers = {BOTTLENECK: nn.Linear(last.in_features, self.features)}
         if not authors:
             # Without it, half the features die at SGD's rate. It folds into the layer before.
             head["bottleneck_norm"] = BatchNorm(self.features)

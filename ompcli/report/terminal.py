@@ -109,12 +109,13 @@ def _train(result: TrainResult) -> RenderableType:
         )
     else:
         table.add_row("clean", percent(clean[0]), f"{result.n:,}", "")
-    table.add_row(
-        attack_title(pgd) + (", path 0" if len(clean) > 1 else ""),
-        percent(pgd.robust_accuracy),
-        f"{pgd.n:,}",
-        caveat(pgd.reliable, pgd.is_black_box) or f"95% interval {interval(pgd.interval)}",
-    )
+    for row in filter(None, (pgd, result.audit)):
+        table.add_row(
+            attack_title(row) + (", path 0" if len(clean) > 1 else ""),
+            percent(row.robust_accuracy),
+            f"{row.n:,}",
+            caveat(row.reliable, row.is_black_box) or f"95% interval {interval(row.interval)}",
+        )
     lines = measure_lines(result.measures)
     if pgd.unbalanced:
         lines.append(
@@ -123,7 +124,15 @@ def _train(result: TrainResult) -> RenderableType:
             f"and {pgd.balanced_robust_accuracy:.1%} under PGD."
         )
     if not result.adversarial:
-        lines.append("It saw only clean images. For a robust model, train with --adv nfgsm.")
+        lines.append("It saw only clean images. For a robust model, train with --adv auto.")
+    if result.failed:
+        lines.append(
+            "Training failed: the model is not robust at this radius. Try a smaller --eps, more "
+            "--epochs, or --adv pgd --radius-warmup 0.5."
+        )
+    if result.recoveries:
+        epochs = " and ".join(map(str, result.recoveries))
+        lines.append(f"It collapsed, and went on with a stronger adversary after epoch {epochs}.")
     lines.append(f"Kept epoch {result.kept_epoch} of {result.epochs} in {result.run}")
     if result.weights:
         lines.append(f"The network's own class loads {result.weights}")
@@ -158,7 +167,7 @@ def _export(result: ExportResult) -> RenderableType:
 
 @render.register
 def _demo(result: DemoResult) -> RenderableType:
-    after = Text("Next, on CIFAR-10: ompcli train --arch resnet20 --omp c --adv nfgsm")
+    after = Text("Next, on CIFAR-10: ompcli train --omp c --adv auto")
     return Group(
         "\n2. Attack", render(result.attack), "\n3. Export", render(result.export), "", after
     )

@@ -1,11 +1,13 @@
-"""Adversarial training's images: PGD, and N-FGSM as a setting of it."""
+"""Adversarial training's images and loss: PGD, and N-FGSM as a setting of it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ompcli.archs.network import Network
 from ompcli.attacks.engine import last_iterate
@@ -29,13 +31,34 @@ class Adversary(Perturb):
     as_published: bool = False
     """The OMP authors' way: in evaluation mode, on a random path per step (Eq. 6)."""
     norm: str = "linf"
+    beta: float | None = None
+    """The weight in TRADES's loss. None: the loss is the adversarial images' cross-entropy."""
 
     def __call__(self, net: Network, batch: Batch) -> Tensor:
-        return self.attack(net, batch, self.eps, self.step_size)
+        share = batch.radius_share
+        return self.attack(net, batch, share * self.eps, share * self.step_size)
+
+    def with_at_least(self, steps: int) -> Self:
+        """Return this adversary, or if it takes fewer steps, one that takes so many in the ball."""
+        if steps <= self.steps:
+            return self
+        return replace(self, steps=steps, step_size=usual_step(self.eps, steps), noise=1, reach=1)
 
     def seen(self, net: Network, batch: Batch) -> list[Tensor]:
         """Return the images that a step passes through the network."""
-        return [self(net, batch)]
+        return [self(net, batch)] if self.beta is None else [batch.images, self(net, batch)]
+
+    def prepared(self, net: Network, batch: Batch) -> list[Tensor]:
+        """Return `seen` for a training step, after updating any state that the adversary keeps."""
+        return self.seen(net, batch)
+
+    def loss(self, net: Network, batch: Batch) -> Tensor:
+        return self.loss_on(net, batch, self.prepared(net, batch))
+
+    def loss_on(self, net: Network, batch: Batch, seen: list[Tensor]) -> Tensor:
+        logits = [batch.logits(net, images) for images in seen]
+        loss = batch.cross_entropy(logits[0])
+        return loss if self.beta is None else loss + self.beta * divergence(*logits).mean()
 
     def attack(
         self, net: Network, batch: Batch, eps: Tensor | float, step_size: Tensor | float
@@ -87,6 +110,17 @@ class Adversary(Perturb):
         if not self.as_published:
             return logits
         return logits.index_select(0, torch.randint(len(logits), (1,), device=logits.device))
+
+
+def usual_step(eps: float, steps: int) -> float:
+    """Return Madry et al.'s quarter of the radius, or more where the steps are few."""
+    return eps * max(1 / 4, 1.75 / steps)
+
+
+def divergence(clean: Tensor, near: Tensor) -> Tensor:
+    """Return [batch]: KL(softmax(clean) || softmax(near)), as a mean over paths."""
+    ours, theirs = torch.broadcast_tensors(clean.log_softmax(-1), near.log_softmax(-1))
+    return functional.kl_div(theirs, ours, reduction="none", log_target=True).sum(-1).mean(0)
 
 
 @contextmanager

@@ -16,8 +16,8 @@ class Iaat(Adversary):
 
     gamma: float = 1.9 / 8
     """The change that is tried, as a share of `eps`."""
-    beta: float = 0.1
-    """How far a radius moves towards the one that was chosen."""
+    smoothing: float = 0.1
+    """How far a radius moves towards the one that was chosen: the paper's beta."""
     warm_up: float = 10 / 110
     """The share of the run in which every image has `eps`."""
 
@@ -25,7 +25,7 @@ class Iaat(Adversary):
         assert batch.memory is not None
         return self._within(net, batch, batch.memory[batch.index])
 
-    def loss(self, net: Network, batch: Batch) -> Tensor:
+    def prepared(self, net: Network, batch: Batch) -> list[Tensor]:
         assert batch.memory is not None
         before = batch.memory[batch.index]
         tried = [self._within(net, batch, before + more * self.gamma * self.eps) for more in (1, 0)]
@@ -35,7 +35,7 @@ class Iaat(Adversary):
                 for images in (batch.images, *tried)
             ]
         batch.memory[batch.index] = self.next_radius(before, *holds, done=batch.done)
-        return super().loss(net, batch)
+        return self.seen(net, batch)
 
     def next_radius(
         self, before: Tensor, clean: Tensor, wider: Tensor, same: Tensor, *, done: Tensor | float
@@ -45,8 +45,8 @@ class Iaat(Adversary):
         chosen = (before + change).clamp_min(0) * clean
         # The first epoch, however short the run, gives each image a radius to start from.
         warming = torch.as_tensor(done < self.warm_up) | (before == 0)
-        return torch.where(warming, self.eps * clean, before.lerp(chosen, self.beta))
+        return torch.where(warming, self.eps * clean, before.lerp(chosen, self.smoothing))
 
     def _within(self, net: Network, batch: Batch, radii: Tensor) -> Tensor:
-        radii = radii.view(-1, 1, 1, 1)
+        radii = batch.radius_share * radii.view(-1, 1, 1, 1)
         return self.attack(net, batch, radii, (2 * radii / self.steps).clamp_min(self.step_size))

@@ -78,6 +78,13 @@ class Optimisers:
             optimiser.step()
             optimiser.zero_grad()
 
+    def forget(self) -> None:
+        """Clear the momentum, in place: a CUDA graph holds on to these tensors."""
+        for optimiser in self.each.values():
+            for state in optimiser.state.values():
+                for value in state.values():
+                    value.zero_()
+
     def state(self) -> dict[str, Any]:
         return {name: {"state": each.state_dict()["state"]} for name, each in self.each.items()}
 
@@ -95,7 +102,7 @@ def _hidden_convolutions(net: Network) -> list[nn.Parameter]:
     """
     in_paths = {p for path in net.branch for p in path.parameters()}
     weights = [layer.get_parameter("weight") for layer in layers_of(net, nn.Conv2d)[1:]]
-    return [weight for weight in weights if weight not in in_paths]
+    return [weight for weight in weights if weight.requires_grad and weight not in in_paths]
 
 
 def _hidden_weights(net: Network, own: list[nn.Parameter]) -> list[nn.Parameter]:

@@ -1,6 +1,7 @@
 """Which folder a run goes to. A run never overwrites another."""
 
 import itertools
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,8 +21,10 @@ from ompcli.store.runs import (
     remember_run,
     write_record,
 )
-from ompcli.training.fit import CHECKPOINT, METRICS
+from ompcli.training.config_file import CONFIG_FILE, write_options
+from ompcli.training.history import CHECKPOINT, METRICS
 from ompcli.training.plan import default_name
+from ompcli.training.tensorboard import EVENTS
 
 RUNS = Path("runs")
 _LOCK = ".lock"
@@ -89,17 +92,19 @@ def holding(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def starting(folder: Path, record: RunRecord) -> Iterator[None]:
+def starting(folder: Path, record: RunRecord, options: Mapping[str, Any]) -> Iterator[None]:
     """Begin a run in a folder that is held. Undo that if it fails with nothing to resume from."""
     check_unused(folder)  # Again: another command may have come first.
     previous = last_run()
     write_record(folder, record)
     try:
+        write_options(folder, options)
         yield
     except Exception:
         if not ((folder / CHECKPOINT).exists() or is_finished(folder)):
-            for name in (RECORD, METRICS):
+            for name in (RECORD, METRICS, CONFIG_FILE):
                 (folder / name).unlink(missing_ok=True)
+            shutil.rmtree(folder / EVENTS, ignore_errors=True)
             if last_run() == folder:
                 remember_run(previous)
         raise

@@ -15,10 +15,12 @@ from ompcli.core.errors import InputError
 from ompcli.core.options import TrainOptions, command_line, complete, flag, given
 from ompcli.core.specs import ModelConfig
 from ompcli.data import check_pixel_max, is_named, load_split
+from ompcli.data.holdout import record_files, split_digests
 from ompcli.data.named import NAMED
 from ompcli.data.split import Split
 from ompcli.defences import find_baseline
-from ompcli.store.model import AUTHORS, TorchModel
+from ompcli.store.forms import form_of
+from ompcli.store.model import AUTHORS, ForeignModel, TorchModel
 from ompcli.store.origins import BASE_MODEL, library_origin
 from ompcli.store.reorder import reordered_network
 from ompcli.store.resolve import resolve
@@ -33,10 +35,14 @@ from ompcli.store.trainable import (
     without_paths,
 )
 from ompcli.threats import parse_threat
+from ompcli.training.auto import picked_options
 from ompcli.training.design import design, input_design, own_inputs
+from ompcli.training.extra_data import load_extra
 from ompcli.training.recipes import Recipe, make_recipe
+from ompcli.training.validation import hold_out
 
 _CPU = torch.device("cpu")
+_IN_EVERY_RECIPE = ("epochs", "lr", "batch_size", "augment", "optimiser", "weight_decay")
 _NEEDS = {
     "paths": ("omp", "omp_at"),
     "lambda_": ("omp", "omp_at"),
@@ -48,6 +54,10 @@ _NEEDS = {
     "norm": ("adv", "baseline"),
     "finish": ("adv", "baseline"),
     "adv_steps": ("adv", "baseline"),
+    "beta": ("adv", "baseline"),
+    "radius_warmup": ("adv", "baseline"),
+    "awp": ("adv",),
+    "extra_share": ("extra_data",),
 }
 """Options that would be ignored without one of these others."""
 
@@ -61,8 +71,20 @@ class Plan:
     train: Split
     test: Split
     init: TorchModel | None
-    start: Trainable | None = None
+    start: Trainable | None
     """The network of --arch, if its config alone does not describe it."""
+    fitted: Split
+    """`train`, less the validation images."""
+    validation: Split | None
+    extra: Split | None
+    picks: dict[str, Any]
+    """The options that were picked for this network and data. Empty in a resumed run."""
+
+    @property
+    def repeated(self) -> dict[str, Any]:
+        """The options that train this again, even after a default has changed."""
+        usual = {name: self.record.settled[name] for name in ("data", "arch", *_IN_EVERY_RECIPE)}
+        return usual | self.picks | self.record.options
 
 
 def canonical(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,8 +109,9 @@ def canonical(options: Mapping[str, Any]) -> dict[str, Any]:
         if not is_foreign(init.config.arch):
             inherited["activation"] = init.config.activation
         chosen = given(inherited) | chosen | {"init": _absolute(chosen["init"])}
-    if "data" in chosen and not is_named(chosen["data"]):
-        chosen["data"] = _absolute(chosen["data"])
+    for name in ("data", "extra_data"):
+        if name in chosen and not is_named(chosen[name]):
+            chosen[name] = _absolute(chosen[name])
     if "labels" in chosen:
         chosen["labels"] = _absolute(chosen["labels"])
     return chosen
@@ -100,7 +123,7 @@ def settled(chosen: Mapping[str, Any]) -> dict[str, Any]:
     if options["baseline"] and not options["adv"]:
         options["adv"] = find_baseline(options["baseline"]).adversary  # type: ignore[typeddict-item]
     recipe = _recipe(options)
-    names = ("epochs", "lr", "batch_size", "augment", "optimiser", "activation")
+    names = (*_IN_EVERY_RECIPE, "activation", "radius_warmup", "awp", "weight_average")
     filled = {name: getattr(recipe, name) for name in names}
     filled["eps"] = recipe.adversary.eps if recipe.adversary else None
     return {name: value for name, value in (options | filled).items() if name != "device"}
@@ -114,9 +137,10 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
     _check_together(chosen)
     # Such a run reads its data as it began to. Every later one has settled --pixel-max.
     format_2 = values is not None and "pixel_max" not in values
-    values = settled(chosen) | (values or {})
+    is_new = values is None
+    values = settled(chosen) if values is None else settled(given(values)) | values
     options = complete(TrainOptions, values)
-    recipe, data, seed = _recipe(options), values["data"], options["seed"]
+    data, seed = values["data"], options["seed"]
     init = resolve(options["init"]) if options["init"] else None
     if init and init.config.arch != options["arch"]:
         raise InputError(f"--init {init.name} is a {init.config.arch}: drop --arch, or match it")
@@ -125,6 +149,7 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
         own = load_trainable(options)
     if own and init:
         raise InputError("--init and --weights both give the first weights: drop one of them")
+    is_trained = bool(init) or _is_pretrained(options, own)
     inputs = own_inputs(options, own) if own else input_design(options, init, format_2)
     load = partial(
         load_split,
@@ -142,12 +167,19 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
             start = fitted(own, inputs, len(train.classes))
         if not start.backbone.head and (options["omp"] or options["omp_at"] or options["wca"]):
             raise InputError(f"{own.name} does not end in a linear layer: drop --omp and --wca")
+    if options["freeze"] and not is_trained:
+        raise InputError("--freeze needs trained weights: add --init, or name a pretrained --arch")
+    if picks := picked_options(options, chosen, train, is_trained) if is_new else {}:
+        values = settled(picks | chosen)
+        options = complete(TrainOptions, values)
+    recipe = _recipe(options)
     # A model is shared, so it holds no path.
     names: dict[str, Any] = {"data": train.name} | without_paths(chosen)
     if init:
         names["init"] = init.stem
-    if options["labels"]:
-        names["labels"] = Path(options["labels"]).name
+    for name in ("labels", "extra_data"):
+        if values[name]:
+            names[name] = Path(values[name]).name
     command = command_line("train", [], chosen | names)
     made = {"command": command, "images": len(train), "options": values | names}
     if init and init.is_authors:
@@ -156,15 +188,32 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
         made[BASE_MODEL] = base
     config = design(options, recipe, train, inputs, init)
     config = config.model_copy(update={"arch": names.get("arch", config.arch), "training": made})
+    test, extra = load("test", model=config), None
+    fitted_on, validation = (train, None) if recipe.as_published else hold_out(train, seed)
+    if values["extra_data"]:
+        extra = load_extra(values["extra_data"], config, [test, *filter(None, [validation])])
+        files = record_files(split_digests(extra), config.training_files)
+        config = config.model_copy(update={"training_files": files})
     record = RunRecord(
         options=dict(chosen),
         settled=values,
         own_data=None if is_named(data) else Path(data),
-        data_digest=train.digest(),
+        data_digest=train.digest() + (extra.digest() if extra else ""),
     )
-    test = load("test", model=config)
+    init = init and _in_order(init, config)
     return Plan(
-        options, recipe, config, record, train, test, init and _in_order(init, config), start
+        options,
+        recipe,
+        config,
+        record,
+        train,
+        test,
+        init,
+        start,
+        fitted_on,
+        validation,
+        extra,
+        picks,
     )
 
 
@@ -173,7 +222,8 @@ def default_name(chosen: Mapping[str, Any]) -> str:
     block = values["omp"] or values["omp_at"]
     parts = [
         Path(values["data"]).stem,
-        Path(values["arch"].rpartition(":")[2]).name,
+        ("arch" in chosen or values["adv"] != "auto")
+        and Path(values["arch"].rpartition(":")[2]).name,
         values["baseline"],
         block and f"omp-{block}",
         values["wca"] and f"wca-{values['wca']}",
@@ -182,6 +232,20 @@ def default_name(chosen: Mapping[str, Any]) -> str:
         values["seed"] and f"seed{values['seed']}",
     ]
     return "-".join(filter(None, parts))
+
+
+def _is_pretrained(options: TrainOptions, own: ForeignModel | None) -> bool:
+    if options["from_scratch"] or not is_foreign(options["arch"]):
+        return False
+    if options["weights"] or form_of(options["arch"]) != "script":
+        return True
+    # The file may load weights by itself. Those are the same under another seed.
+    with own_stream(_CPU, options["seed"], 0, 3):
+        again = load_trainable(options)
+    networks = [model.original.network for model in (own, again) if model and model.original]
+    pairs = zip(*(network.parameters() for network in networks), strict=True)
+    same = [torch.equal(one, other) for one, other in pairs if one.ndim > 1]
+    return 2 * sum(same) > len(same)
 
 
 def _base_model(options: TrainOptions, init: TorchModel | None, start: Trainable | None) -> object:
@@ -217,6 +281,13 @@ def _check_together(chosen: Mapping[str, Any]) -> None:
         raise InputError("--baseline is a rival of --omp and --wca: give one of them")
     if chosen.get("adv") == "nfgsm" and "adv_steps" in chosen and "finish" not in chosen:
         raise InputError("N-FGSM takes one step: drop --adv-steps, or use --adv pgd")
+    if chosen.get("awp") and "baseline" in chosen:
+        raise InputError("--awp perturbs the weights that --baseline trains its own way: drop one")
+    if chosen.get("adv") == "auto" and chosen.get("recipe") == "paper":
+        raise InputError("--adv auto and --recipe paper both choose the recipe: drop one of them")
+    has_own_layers = chosen.get("omp", "c") != "c" or chosen.keys() & {"omp_at", "baseline"}
+    if chosen.get("freeze") and has_own_layers:
+        raise InputError("--freeze trains the head alone: it goes with --omp c and --wca only")
     if is_foreign(chosen.get("arch")):
         if chosen.get("omp", "c") != "c" or chosen.get("omp_at", "linear") != "linear":
             raise InputError(f"{chosen['arch']} takes paths at its classifier only: use --omp c")

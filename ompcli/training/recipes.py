@@ -8,9 +8,9 @@ from ompcli.archs.base import Arch
 from ompcli.archs.libraries import is_foreign
 from ompcli.core.errors import InputError
 from ompcli.core.options import TrainOptions, given
-from ompcli.core.specs import Activation, Optimiser
+from ompcli.core.specs import Activation, Augmentation, Optimiser
 from ompcli.threats import find_threat
-from ompcli.training.adversary import Adversary
+from ompcli.training.adversary import Adversary, usual_step
 from ompcli.training.iaat import Iaat
 from ompcli.training.trades import Trades
 
@@ -36,15 +36,23 @@ class Recipe:
     weight_decay: float = 5e-4
     label_smoothing: float = 0.0
     activation: Activation = "relu"
-    augment: Literal["crop-flip", "crop", "none"] = "crop-flip"
+    augment: Augmentation = "crop-flip"
     adversary: Adversary | None = None
     clean_share: float = 0.0
     """The share of the epochs before the adversary starts."""
     radius_warmup: float = 0.0
     """The share of the epochs over which the radius grows to its size. None of them is kept."""
+    awp: float = 0.0
+    """AWP's gamma: the weights' perturbation, over each layer's norm."""
+    weight_average: float = 0.0
+    """The span of the weight average, as a share of the steps so far. 0: no average."""
+    extra_share: float = 0.0
+    """The share of each batch that is drawn from the extra images."""
     finish: Adversary | None = None
     """Takes over from the adversary for the last epochs."""
     finish_share: float = 0.25
+    freeze: bool = False
+    """Whether only the head trains."""
     clean_step: bool = False
     """A step on the clean batch before each adversarial one (Algorithm 1)."""
     all_paths: bool = True
@@ -75,12 +83,11 @@ class Recipe:
     def adversary_in(self, epoch: int) -> Adversary | None:
         if self.finish and epoch >= int((1 - self.finish_share) * self.epochs):
             return self.finish
-        if self.adversary is None or epoch < int(self.clean_share * self.epochs + 1e-9):
-            return None
-        if not self.is_warming_up(epoch):
-            return self.adversary
-        share, full = (epoch + 1) / (self.radius_warmup * self.epochs), self.adversary
-        return replace(full, eps=share * full.eps, step_size=share * full.step_size)
+        return None if epoch < int(self.clean_share * self.epochs + 1e-9) else self.adversary
+
+    def radius_share(self, epoch: int) -> float:
+        """Return the share of the full radius at which an epoch trains."""
+        return (epoch + 1) / max(epoch + 1, self.radius_warmup * self.epochs)
 
     def is_warming_up(self, epoch: int) -> bool:
         """Whether an epoch, which counts from 0, trains below the full radius."""
@@ -99,19 +106,26 @@ _SHORT_RUN = 24
 """Up to this many epochs a network underfits, and gains from half the padding."""
 
 
+_SET_BY_OPTIONS = (
+    *("epochs", "lr", "batch_size", "optimiser", "activation", "precision", "weight_decay"),
+    *("radius_warmup", "awp", "weight_average", "extra_share", "freeze"),
+)
+
+
 def make_recipe(options: TrainOptions, flips: bool) -> Recipe:
     """Return the named recipe for the architecture, with the user's changes."""
     paper = options["recipe"] == "paper"
     arch = None if is_foreign(options["arch"]) else find_arch(options["arch"])
     recipe = _paper_recipe(arch, options) if paper else _fast_recipe(arch, options)
-    changes = ("epochs", "lr", "batch_size", "optimiser", "activation", "precision")
+    # The features of unchanged images are computed only once.
+    unchanged = options["freeze"] and not options["adv"]
     recipe = replace(
         recipe,
-        augment=options["augment"] or ("crop-flip" if flips else "crop"),
+        augment=options["augment"] or ("none" if unchanged else "crop-flip" if flips else "crop"),
         adversary=_adversary(options["adv"], options),
         finish=_adversary(options["finish"], options),
         relative_lr=recipe.relative_lr * (options["lr"] or recipe.lr) / recipe.lr,
-        **given({name: dict(options)[name] for name in changes}),
+        **given({name: dict(options)[name] for name in _SET_BY_OPTIONS}),
     )
     if paper:
         return recipe
@@ -170,10 +184,13 @@ def _adversary(name: str | None, options: TrainOptions) -> Adversary | None:
         if options["eps"] is None
         else float(options["eps"])
     )
+    common = given({"as_published": paper, "norm": norm, "beta": options["beta"]})
+    if name == "auto":
+        name = "nfgsm" if options["adv_steps"] in (None, 1) else "pgd"
     if name == "nfgsm":
         # No projection: noise and step together cannot pass 3 eps (de Jorge et al., 2022).
-        return Adversary(eps, 1, eps, noise=2, reach=3, as_published=paper, norm=norm)
+        return Adversary(eps, 1, eps, noise=2, reach=3, **common)
     kind, usual = _ADVERSARIES[name]
     steps = options["adv_steps"] or usual
-    step_size = 0.01 if paper else eps * max(1 / 4, 1.75 / steps)
-    return kind(eps, steps, step_size, as_published=paper, norm=norm)
+    step_size = 0.01 if paper else usual_step(eps, steps)
+    return kind(eps, steps, step_size, **common)

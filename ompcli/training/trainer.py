@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ompcli.archs.layers import layers_of
+from ompcli.archs.layers import BACKBONE, layers_of
 from ompcli.archs.network import Network
 from ompcli.core import distributed
 from ompcli.core.cuda_graphs import CudaGraphs
 from ompcli.core.devices import has_bfloat16, timed_kernels
-from ompcli.data.augment import crop_and_flip
+from ompcli.data.augment import augment
 from ompcli.data.split import Split, as_images
-from ompcli.defences.base import CLEAN, Batch, Defence
+from ompcli.defences.base import CLEAN, Batch, Defence, Perturb
 from ompcli.training.adversary import Adversary
+from ompcli.training.averaging import WeightAverage
+from ompcli.training.awp import Awp
 from ompcli.training.optimisers import Optimisers
 from ompcli.training.parallel import Parallel
 from ompcli.training.recipes import Recipe
@@ -38,22 +40,36 @@ class Trainer:
     """Trains a network, in place."""
 
     def __init__(
-        self, net: Network, defence: Defence, recipe: Recipe, split: Split, device: torch.device
+        self,
+        net: Network,
+        defence: Defence,
+        recipe: Recipe,
+        split: Split,
+        device: torch.device,
+        extra: Split | None = None,
     ) -> None:
         self.net = net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if recipe.freeze:
+            net.freeze_features()
         self.defence, self.recipe, self.device = defence, recipe, device
-        self.split = split.to(device) if split.pixels.nbytes <= _RESIDENT else split
+        self.split, self._extra = _placed(split, device), extra and _placed(extra, device)
         self.bfloat16 = not recipe.as_published and has_bfloat16(device)
         if recipe.precision:
             self.bfloat16 = recipe.precision == "bfloat16"
         steps = recipe.epochs * max(1, len(split) // recipe.batch_size)
+        self.average = WeightAverage(net, recipe.weight_average)
         self.optimisers = Optimisers(net, defence, recipe, steps, self.bfloat16)
-        self.memory = torch.zeros(int(split.index.max()) + 1, device=device)
+        self._extra_from = int(split.index.max()) + 1
+        """The place in `memory` at which the extra images begin."""
+        self.memory = torch.zeros(self._extra_from + (len(extra) if extra else 0), device=device)
         self._splits_batch = net.has_tail and not recipe.all_paths
         self._parallel = Parallel(net, self.memory)
         adversary = recipe.adversary
-        self.capturable = defence.replayable and not (
-            adversary and adversary.draws_on_host(net, self._splits_batch)
+        # A library's or a user's code may copy from the CPU or draw in Python, and never say so.
+        self.capturable = (
+            defence.replayable
+            and not hasattr(net.layers, BACKBONE)
+            and not (adversary and adversary.draws_on_host(net, self._splits_batch))
         )
         """Whether a step is tensor code alone, which a GPU can replay as a CUDA graph."""
         self._run: Callable[..., Tensor] = self._step
@@ -65,7 +81,15 @@ class Trainer:
         recipe, order, losses = self.recipe, self._shuffled(), []
         shares = [(step + 0.5) / len(order) for step in range(len(order))]
         schedule = torch.tensor(
-            [[recipe.rate(epoch, s) / recipe.lr, (epoch + s) / recipe.epochs] for s in shares],
+            [
+                [
+                    recipe.rate(epoch, share) / recipe.lr,
+                    (epoch + share) / recipe.epochs,
+                    recipe.radius_share(epoch),
+                    epoch * len(order) + step,
+                ]
+                for step, share in enumerate(shares, 1)
+            ],
             device=self.device,
         )
         self.net.train()
@@ -91,6 +115,7 @@ class Trainer:
         adversary, inputs = self.recipe.adversary_in(epoch), []
         for rows in self._shuffled()[: math.ceil(images / self.recipe.batch_size)]:
             batch = self._batch(paths, *self._read(rows))
+            batch = replace(batch, radius_share=self.recipe.radius_share(epoch))
             inputs += adversary.seen(self.net, batch) if adversary else [batch.images]
         for count, pixels in enumerate(inputs, 1):
             for norm in norms:
@@ -99,32 +124,53 @@ class Trainer:
         for norm, momentum in norms.items():
             norm.momentum = momentum
 
+    def strengthen(self, steps: int) -> None:
+        """Let every adversary take at least so many steps."""
+        adversary, finish = self.recipe.adversary, self.recipe.finish
+        self.recipe = replace(
+            self.recipe,
+            adversary=adversary and adversary.with_at_least(steps),
+            finish=finish and finish.with_at_least(steps),
+        )
+
+    def go_back_to(self, weights: dict[str, Tensor]) -> None:
+        self.net.load_state_dict(weights)
+        self.average.restart()
+        self.optimisers.forget()
+
     def state(self) -> dict[str, Any]:
-        return {"net": self.net.state_dict(), "memory": self.memory} | self.optimisers.state()
+        own = {"net": self.net.state_dict(), "memory": self.memory, "average": self.average.weights}
+        return own | self.optimisers.state()
 
     def restore(self, state: dict[str, Any]) -> None:
         self.net.load_state_dict(state["net"])
         self.memory.copy_(state.get("memory", self.memory))  # Format 1 has none.
+        self.average.restore(state.get("average", []))
         self.optimisers.restore(state)
 
     def _step(self, setting: Setting, schedule: Tensor, *tensors: Tensor) -> Tensor:
         """Take the optimiser steps of one batch, and return their mean loss."""
-        recipe, (rate, done) = self.recipe, schedule
+        recipe, (rate, done, radius_share, steps_taken) = self.recipe, schedule
         self.optimisers.set_rates(rate)
         batch = replace(
             self._batch(setting.paths, *tensors),
             split_across_paths=self._splits_batch,
             done=done,
+            radius_share=radius_share,
             max_curvature=1 / (rate * recipe.lr) if recipe.caps_penalties else torch.inf,
         )
-        losses = []
-        for loss in self._parallel.each(self._losses(batch, setting.adversary)):
+        losses, adversary = [], setting.adversary
+        awp = Awp(adversary, recipe.awp) if adversary and recipe.awp else None
+        for loss in self._parallel.each(self._losses(batch, awp or adversary)):
             loss.backward()
+            if awp:
+                awp.restore()
             self.optimisers.step()
             losses.append(loss.detach())
+        self.average.update(steps_taken)
         return torch.stack(losses).mean()
 
-    def _losses(self, batch: Batch, adversary: Adversary | None) -> Iterator[Tensor]:
+    def _losses(self, batch: Batch, adversary: Perturb | None) -> Iterator[Tensor]:
         if adversary and self.recipe.clean_step:
             yield from self.defence.losses(self.net, batch, CLEAN)
         yield from self.defence.losses(self.net, batch, adversary or CLEAN)
@@ -143,19 +189,35 @@ class Trainer:
             2 * distributed.count() if self.recipe.as_published else len(batches[0])
         ):
             del batches[max(1, len(batches) - 1) :]
-        return batches
+        return (
+            [self._with_extra(rows, len(self._extra)) for rows in batches]
+            if self._extra
+            else batches
+        )
+
+    def _with_extra(self, rows: Tensor, extra: int) -> Tensor:
+        """Replace a share of a batch's rows by those of extra images, which count from -1 down."""
+        count = min(len(rows) - 1, max(1, round(self.recipe.extra_share * len(rows))))
+        places = torch.randperm(len(rows))[:count].to(rows.device)
+        return rows.index_copy(0, places, -1 - torch.randint(extra, (count,)).to(rows.device))
 
     def _read(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        part = self.split[rows]
-        return part.pixels.to(self.device), part.labels.to(self.device), part.index.to(self.device)
+        """Return the pixels, the labels and the places in `memory`."""
+        own, device = self.split[rows.clamp_min(0)], self.device
+        if self._extra is None:
+            return own.pixels.to(device), own.labels.to(device), own.index.to(device)
+        extra_rows, is_own = (-1 - rows).clamp_min(0), (rows >= 0).to(device)
+        extra = self._extra[extra_rows.to(self._extra.labels.device)]
+        return (
+            own.images().to(device).where(is_own.view(-1, 1, 1, 1), extra.images().to(device)),
+            own.labels.to(device).where(is_own, extra.labels.to(device)),
+            own.index.to(device).where(is_own, self._extra_from + extra_rows.to(device)),
+        )
 
     def _batch(self, paths: Sequence[int], pixels: Tensor, labels: Tensor, index: Tensor) -> Batch:
         recipe, images = self.recipe, as_images(pixels)
-        if recipe.augment != "none":
-            padding = round(recipe.padding * min(images.shape[2:]))
-            images = crop_and_flip(images, padding, flip=recipe.augment == "crop-flip")
         return Batch(
-            images,
+            augment(images, recipe.augment, round(recipe.padding * min(images.shape[2:]))),
             labels,
             index,
             paths,
@@ -165,3 +227,7 @@ class Trainer:
             label_smoothing=recipe.label_smoothing,
             bfloat16=self.bfloat16,
         )
+
+
+def _placed(split: Split, device: torch.device) -> Split:
+    return split.to(device) if split.pixels.nbytes <= _RESIDENT else split

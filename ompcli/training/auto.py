@@ -1,0 +1,34 @@
+"""The defaults that depend on the data or on the first weights: above all, those of --adv auto."""
+
+from typing import Any
+
+from ompcli.archs.libraries import is_foreign
+from ompcli.core.options import TrainOptions
+from ompcli.data.split import Split
+
+_FROM_SCRATCH = {"optimiser": "adam", "lr": 2e-3, "epochs": 44, "batch_size": 64}
+"""For someone else's network with random weights. Muon would need to know its layers."""
+
+
+def picked_options(
+    options: TrainOptions, chosen: dict[str, Any], train: Split, is_trained: bool
+) -> dict[str, Any]:
+    """Return values for options that the user left out.
+
+    Args:
+        options: Every option, with the fixed defaults.
+        chosen: Those that the user set.
+        is_trained: Whether the run starts from trained weights.
+    """
+    picks: dict[str, Any] = {}
+    if is_foreign(options["arch"]) and not is_trained:
+        picks |= _FROM_SCRATCH
+        if "optimiser" in chosen:
+            del picks["lr"]
+    if options["adv"] == "auto":
+        picks |= _robust_recipe(options, train, is_trained)
+    return {name: value for name, value in picks.items() if name not in chosen}
+
+
+def _robust_recipe(options: TrainOptions, train: Split, is_trained: bool) -> dict[str, Any]:
+    return {"arch": "wrn-10-3-s2", "weight_average": 0.05}
