@@ -72,7 +72,7 @@ def rehearse(plan: Plan, net: Network, progress: Progress) -> None:
         if is_built_in(config):
             return
         if plan.start:
-            _check_gradients(plan, net, images)
+            _check_gradients(plan, net, images, progress)
         progress(Advance("checking that it saves and exports", 0, 1))
         mend = (
             "choose another --arch"
@@ -110,7 +110,7 @@ def _head_notes(plan: Plan, net: Network) -> list[str]:
     return [note]
 
 
-def _check_gradients(plan: Plan, net: Network, images: Tensor) -> None:
+def _check_gradients(plan: Plan, net: Network, images: Tensor, progress: Progress) -> None:
     """Run someone else's code as the trainer will: channels-last, and perhaps in bfloat16."""
     net = copy.deepcopy(net).to(memory_format=torch.channels_last).train()
     points, name = images.clone().requires_grad_(), plan.config.arch
@@ -123,11 +123,15 @@ def _check_gradients(plan: Plan, net: Network, images: Tensor) -> None:
     ):
         with mixed_precision(images.device, in_bfloat16):
             logits = net(points)
-        logits.sum().backward()
+        logits[..., 0].sum().backward()
     if plan.recipe.adversary and points.grad is None:
         raise InputError(
-            f"no gradient reaches the images of {name}, so --adv cannot attack it: take no_grad "
-            "and detach out of its forward pass"
+            f"no gradient reaches the images of {name}, so --adv cannot attack it: take no_grad, "
+            "detach and any threshold out of its forward pass"
+        )
+    if plan.recipe.adversary and points.grad is not None and not points.grad.any():
+        progress(
+            Note("Its gradient is zero, so --adv may find no attack: does it round its input?")
         )
 
 

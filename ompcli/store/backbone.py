@@ -53,6 +53,9 @@ class Backbone(nn.Module):
         return self._network[0]
 
     def forward(self, images: Tensor) -> Tensor:
+        # A `squeeze` would take the axis of a batch of one.
+        if not torch.compiler.is_exporting() and len(images) == 1:
+            return self(torch.cat([images, images]))[:1]
         images = images.clone()  # The network may change its input.
         if not self.head:
             with _AnyLayout():

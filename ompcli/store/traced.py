@@ -22,7 +22,10 @@ _WHOLE = (
     "softplus upsample_bicubic2d"
 )
 """Operators that are quicker than the core ones that they would be taken apart into."""
-_WITHOUT_PARTS = "_fft_c2c _fft_c2r _fft_r2c cumprod linalg_vector_norm median var_mean"
+_WITHOUT_PARTS = (
+    "_fft_c2c _fft_c2r _fft_r2c _upsample_bicubic2d_aa _upsample_bilinear2d_aa cumprod "
+    "linalg_vector_norm median var_mean view_as_complex view_as_real"
+)
 _PYTHON = ("getitem", "add", "sub", "mul", "floordiv", "mod", "neg")
 """What takes a result out of a tuple, and arithmetic on the size of a batch."""
 _IGNORED = ("layout", "memory_format", "pin_memory")
@@ -78,8 +81,8 @@ class Traced(nn.Module):
 
 def trace(module: nn.Module, images: Tensor) -> Traced:
     """Return what a module in evaluation mode does to any number of such images."""
-    table = torch.export.default_decompositions()
-    for each in [each for each in table.keys() if _stem(each) in _WHOLE.split()]:  # noqa: SIM118
+    table, whole = torch.export.default_decompositions(), _WHOLE.split()
+    for each in [each for each in table if each.overloadpacket.__name__ in whole]:
         table.pop(each)
     try:
         with _quietly(), _symbolic_len(module):
@@ -155,10 +158,6 @@ def _references(value: Any) -> Iterator[str]:
             yield from _references(item)
     elif isinstance(value, dict) and "value" in value:
         yield value["value"]
-
-
-def _stem(each: Any) -> str:
-    return each.__name__.partition(".")[0]
 
 
 @contextmanager

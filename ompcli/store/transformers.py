@@ -96,21 +96,23 @@ def load_transformers(
 
 def _resized(network: Any, side: int, own_side: int) -> Any:
     """Return the network for images of another side, with interpolated position embeddings."""
-    if not isinstance(getattr(network.config, "image_size", None), int):
-        return network
     config = copy.deepcopy(network.config)
-    config.image_size = side
+    vision = getattr(config, "vision_config", config)
+    if not isinstance(getattr(vision, "image_size", None), int):
+        return network
+    vision.image_size = side
     resized, state = type(network)(config), network.state_dict()
     for key, wanted in resized.state_dict().items():
         held = state.get(key)
         if held is not None and held.shape == wanted.shape:
             continue
-        if held is None or not key.endswith("position_embeddings") or held.ndim != 3:
+        if held is None or not re.search(r"position_embedding(s|\.weight)$", key):
             raise InputError(f"the network's {key} has a fixed size: give --image-size {own_side}")
-        old, new = math.isqrt(held.shape[1]), side // config.patch_size
+        held = held.view(1, -1, held.shape[-1])
+        old, new = math.isqrt(held.shape[1]), side // vision.patch_size
         tokens, grid = held[:, : -old * old], held[:, -old * old :].mT.unflatten(2, (old, old))
         grid = functional.interpolate(grid, (new, new), mode="bicubic", antialias=True)
-        state[key] = torch.cat([tokens, grid.flatten(2).mT], 1)
+        state[key] = torch.cat([tokens, grid.flatten(2).mT], 1).view_as(wanted)
     resized.load_state_dict(state)
     return resized
 
