@@ -12,7 +12,7 @@ from ompcli.archs.libraries import find_foreign, is_foreign
 from ompcli.archs.network import Network
 from ompcli.core.files import write_bytes
 from ompcli.core.specs import ModelConfig
-from ompcli.store.backbone import example
+from ompcli.store.backbone import Backbone, example
 from ompcli.store.checkpoints import STATE_DICT
 from ompcli.store.trainable import Trainable
 
@@ -25,8 +25,8 @@ def hand_back(
         return None
     backbone, classifier = net.layers.get_submodule(BACKBONE), net.branch[0]
     network: nn.Module | None
-    if start:
-        network = start.backbone.joined(classifier)
+    if isinstance(backbone, Backbone):
+        network = backbone.joined(classifier)
     else:
         foreign = find_foreign(config.arch, config.preprocessing.shape[1:])
         network = foreign.joined(backbone, classifier, example(config.preprocessing))
