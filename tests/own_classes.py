@@ -83,5 +83,16 @@ class Branching(Net):
         return super().features(x / 255 if x.max() > 2 else x)
 
 
+def pretrained():
+    network = Net()
+    network.load_state_dict(torch.load("first.pt")["model"])
+    return network
+
+
+def seeded():
+    torch.manual_seed(0)
+    return Net()
+
+
 def quantised():
     return torch.ao.quantization.quantize_dynamic(Net(), {nn.Linear})

@@ -120,6 +120,13 @@ def test_a_checkpoint_for_other_classes_gives_its_backbone(arguments, file, tiny
     assert first_network(plan)(GREY).shape == (1, 2, 3)
 
 
+@pytest.mark.parametrize("name", ["pretrained", "seeded", "Net"])
+def test_a_function_may_load_its_own_weights(name, file, tiny):
+    saved(own_classes.Net())
+    plan = make_plan(canonical({"arch": f"{file}:{name}", "data": tiny}))
+    assert plan.start.keeps_head == ("base_model" in plan.config.training) == (name == "pretrained")
+
+
 def test_a_head_keeps_the_order_of_its_classes(file):
     first, photos = own_classes.Named(), write_photos("photos", count=2)
     options = {"arch": f"{file}:Named", "data": photos, "weights": saved(first), "image_size": 28}

@@ -1,6 +1,7 @@
 """A run's weights in the form that the network's own class or library loads."""
 
 import shutil
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 
@@ -24,12 +25,13 @@ def hand_back(
     if not is_foreign(config.arch) or config.defences.keys() - {"omp"}:
         return None
     backbone, classifier = net.layers.get_submodule(BACKBONE), net.branch[0]
-    network: nn.Module | None
+    network: nn.Module | None = None
     if isinstance(backbone, Backbone):
         network = backbone.joined(classifier)
     else:
         foreign = find_foreign(config.arch, config.preprocessing.shape[1:])
-        network = foreign.joined(backbone, classifier, example(config.preprocessing))
+        with suppress(RuntimeError, AttributeError):  # Its head has more than a linear layer.
+            network = foreign.joined(backbone, classifier, example(config.preprocessing))
     if network is None:
         return None
     if start and start.original.save:

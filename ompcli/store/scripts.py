@@ -6,9 +6,10 @@ import inspect
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 
 from ompcli.archs.layers import Normalise
+from ompcli.core.draws import own_stream
 from ompcli.core.errors import InputError, OmpError, first_line
 from ompcli.core.specs import ModelConfig, Preprocessing
 from ompcli.data.classes import numbered_classes
@@ -43,7 +45,9 @@ def load_script(reference: str, images: Images, given: Given) -> ForeignModel:
     checkpoint = Checkpoint(given.weights) if given.weights else None
     saved = checkpoint.settings("hyper_parameters") if checkpoint else {}
     with _as_script(file, reference):
-        module = _build(file, name, saved, given.model_arg)
+        build = partial(_build, _import(file), file, name, saved, given.model_arg)
+        module = build()
+        loaded = _loaded_weights(build) if given.to_train and not checkpoint else []
         facts = [checkpoint.fill(module, given.to_train)] if checkpoint else []
         shape = getattr(module, "input_size", None)
         stated = shape if isinstance(shape, tuple | list) and len(shape) == 3 else _ANY_SHAPE
@@ -54,8 +58,14 @@ def load_script(reference: str, images: Images, given: Given) -> ForeignModel:
     if given.normalises:
         mean, std = given.normalisation(inputs.channels)
         inputs = inputs.model_copy(update={"mean": mean, "std": std})
-    base = origin(checkpoint.file.name) if checkpoint else None
-    has_head = bool(checkpoint and not checkpoint.new_head)
+    if checkpoint:
+        base, has_head = origin(checkpoint.file.name), not checkpoint.new_head
+    elif 2 * sum(loaded) > len(loaded):
+        base, has_head = origin(f"{file.name}:{name}"), all(loaded)
+    else:
+        base, has_head = None, False
+    if base and given.from_scratch:
+        raise InputError(f"{reference} loads weights of its own: drop --from-scratch")
     return replace(model, original=Original(module, frozen, inputs, base, has_head))
 
 
@@ -128,15 +138,29 @@ def _model(
     )
 
 
+def _loaded_weights(build: Callable[[], nn.Module]) -> list[bool]:
+    """Return, for each matrix and kernel, whether the user's code loads it and does not draw it."""
+    built, streams = [], []
+    for seed in (1, 2):
+        with own_stream(torch.device("cpu"), seed):
+            built.append(build())
+            streams.append(torch.rand(4))
+    if built[0] is built[1] or torch.equal(*streams):  # It sets the seed itself.
+        return []
+    pairs = zip(built[0].parameters(), built[1].parameters(), strict=False)
+    return [torch.equal(a, b) for a, b in pairs if not nn.parameter.is_lazy(a) and a.ndim > 1]
+
+
 def _existing(name: str) -> Path:
     if not (file := Path(name).expanduser()).is_file():
         raise InputError(f"there is no file at '{file}'")
     return file
 
 
-def _build(file: Path, name: str, saved: dict[str, Any], arguments: dict[str, Any]) -> nn.Module:
+def _build(
+    script: Any, file: Path, name: str, saved: dict[str, Any], arguments: dict[str, Any]
+) -> nn.Module:
     """Call a class or a function, with those of the `saved` arguments that it names."""
-    script = _import(file)
     build: Any = script
     for part in name.split("."):
         build = getattr(build, part, None)

@@ -134,7 +134,7 @@ def fitted(model: ForeignModel, inputs: Preprocessing, classes: int) -> Trainabl
         raise _untrainable(model.name, "torchscript")
     notes = [f"Start: {model.describe()}"]
     if count := _thaw(network, model.original.frozen):
-        notes.append(f"Its {count} frozen layers are trained too, since robustness needs them")
+        notes.append(f"Frozen layers are trained too: it has {count}")
     images = example(inputs)
     if had != classes:
         names = ", ".join(replace_head(network, images, classes))
