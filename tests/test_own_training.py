@@ -233,6 +233,8 @@ def test_a_vit_of_transformers_at_another_size(unchecked):
     found = ompcli.load(result.run)(torch.from_numpy(pixels).permute(2, 0, 1)[None])
     torch.testing.assert_close(found, trained(**inputs).logits, atol=1e-3, rtol=0)
     assert "from `vit`, whose licence is mit" in card_of(result.run)[1]
+    metadata, _ = card_of(result.weights)
+    assert (metadata["library_name"], metadata["base_model_license"]) == ("transformers", "mit")
     assert_no_path(result.run)
 
 

@@ -36,9 +36,7 @@ def model_card(
         f"An ompcli model for {len(config.classes)} classes. It takes {shape} images in 0 to 1;",
         "`config.json` lists the classes.",
     ]
-    if base := _base_model(config):
-        terms = base.get("licence") or "unknown: find it out before you share this model"
-        lines += ["", f"It was fine-tuned from `{base.get('name')}`, whose licence is {terms}."]
+    lines += _base_lines(config)
     if command := config.training.get("command"):
         lines += ["", f"    {' '.join(str(command).splitlines())}"]
     if figures:
@@ -46,6 +44,12 @@ def model_card(
         lines += [f"| {each.title()} | {each.n:,} | {each.accuracy:.2%} |" for each in figures]
         lines += ["", "Accuracy under attack is an upper bound on robust accuracy, not a proof."]
     return with_metadata("\n".join(lines) + "\n", config, figures, licence)
+
+
+def library_card(config: ModelConfig, library: str) -> str:
+    """Return the card of the folder that a run gives back for timm or transformers."""
+    lines = ["---", f"library_name: {library}", "---", "", f"# {config.arch}, {method_of(config)}"]
+    return with_metadata("\n".join([*lines, *_base_lines(config)]) + "\n", config, [])
 
 
 def with_metadata(
@@ -91,3 +95,10 @@ def with_metadata(
 def _base_model(config: ModelConfig) -> dict[str, Any]:
     base = config.training.get(BASE_MODEL)
     return base if isinstance(base, dict) else {}
+
+
+def _base_lines(config: ModelConfig) -> list[str]:
+    if not (base := _base_model(config)):
+        return []
+    terms = base.get("licence") or "unknown: find it out before you share this model"
+    return ["", f"It was fine-tuned from `{base.get('name')}`, whose licence is {terms}."]

@@ -11,11 +11,13 @@ from torch import nn
 from ompcli.archs.layers import BACKBONE
 from ompcli.archs.libraries import find_foreign, is_foreign
 from ompcli.archs.network import Network
-from ompcli.core.files import write_bytes
+from ompcli.core.files import write_bytes, write_text
 from ompcli.core.specs import ModelConfig
 from ompcli.store.backbone import Backbone, example
+from ompcli.store.card import library_card
 from ompcli.store.checkpoints import STATE_DICT
 from ompcli.store.trainable import Trainable
+from ompcli.store.zoo import CARD
 
 
 def hand_back(
@@ -38,6 +40,7 @@ def hand_back(
         place = folder / start.original.library
         shutil.rmtree(place, ignore_errors=True)  # What an interrupted run left.
         start.original.save(network, config, place)
+        write_text(place / CARD, library_card(config, start.original.library))
         return place
     torch.save(network.state_dict(), content := BytesIO())
     write_bytes(folder / STATE_DICT, content.getbuffer())

@@ -38,6 +38,8 @@ def saved_origin(source: str, revision: str | None, licence: object = None) -> O
             folder / CARD if folder.is_dir() else hf_hub_download(source, CARD, revision=revision)
         )
         stated = metadata_load(card) or {}
+        if stated.get("base_model_license", "unknown") != "unknown":  # A run gave it back.
+            licence = stated["base_model_license"]
         found = stated.get("license_name") or stated.get("license") or licence
         licence = ", ".join(found) if isinstance(found, list) else found
     if folder.is_dir():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ompcli.archs import ARCHS
-from ompcli.archs.layers import BACKBONE, CLASSIFIER, Layers
+from ompcli.archs.layers import BACKBONE, CLASSIFIER, Layers, layers_of
 from ompcli.core.errors import InputError
 from ompcli.core.options import TrainOptions, flag
 from ompcli.core.specs import Preprocessing
@@ -26,6 +26,7 @@ from ompcli.store.hub import SCHEME
 from ompcli.store.inputs import Images
 from ompcli.store.model import ForeignModel, Original
 from ompcli.store.resolve import load_model, resolve
+from ompcli.store.traced import Traced
 from ompcli.store.zoo import CONFIG
 
 _OWN_OPTIONS = ("weights", "model_arg", "mean", "std", "input_scale")
@@ -171,12 +172,14 @@ def _whole_arch(arch: str) -> str:
     if not (arch.startswith(SCHEME) or (path / CONFIG).is_file() or path.name == CONFIG):
         return arch
     try:
-        resolve(arch)
+        model = resolve(arch)
     except OtherConfigError as error:
         if error.library is None:
             raise
         return f"{error.library}:{_whole_place(arch)}"
-    raise InputError(f"{arch} is a model that ompcli trained: give it as --init, not as --arch")
+    is_graph = layers_of(model.net, Traced)
+    mend = "name the weights that its run gave back" if is_graph else "give it as --init"
+    raise InputError(f"{arch} is a model that ompcli trained, and no --arch: {mend}")
 
 
 def _whole_place(place: str) -> str:
