@@ -8,6 +8,7 @@ import torch
 
 import ompcli
 from helpers import save_model, write_npz
+from ompcli.api import closing
 from ompcli.cli import main
 
 
@@ -18,6 +19,14 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("OMPCLI_CACHE", str(tmp_path / ".cache"))
     monkeypatch.setenv("COLUMNS", "80")
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def short_closing_audit():
+    """The hundred runs of these tests would spend minutes on the audits that they end with."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(closing, "_MOST_AUDITED", 1)
+        yield
 
 
 @pytest.fixture(scope="session")

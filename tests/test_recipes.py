@@ -13,7 +13,8 @@ from torch.nn import functional
 from torchvision.transforms.v2 import functional as transforms
 
 import ompcli
-from helpers import config, sample, stop_after, weights, write_npz
+from helpers import config, sample, save_model, stop_after, weights, write_npz
+from ompcli.api import closing
 from ompcli.archs.layers import layers_of
 from ompcli.core.progress import Note
 from ompcli.data import augment
@@ -168,7 +169,8 @@ def collapsing(monkeypatch):
     return {"data": "cue.npz", "arch": SMALL, "adv": "nfgsm", "eps": "20/255", "augment": "none"}
 
 
-def test_a_collapsed_run_recovers_and_resumes_bit_for_bit(collapsing):
+def test_a_collapsed_run_recovers_and_resumes_bit_for_bit(collapsing, monkeypatch):
+    monkeypatch.setattr(closing, "_MOST_AUDITED", 30)
     options = collapsing | {"epochs": 6, "batch_size": 32, "weight_average": 0.05, "device": "cpu"}
     notes = []
     result = ompcli.train(out="whole", progress=notes.append, **options)
@@ -220,6 +222,14 @@ def test_a_runs_own_config_trains_it_again(cli, tiny):
     logged = EventAccumulator("first/tensorboard").Reload().Scalars("loss")
     lines = [json.loads(line) for line in Path("first/metrics.jsonl").read_text().splitlines()]
     assert [event.value for event in logged] == pytest.approx([line["loss"] for line in lines])
+
+
+def test_a_model_folders_config_runs_no_file_that_was_not_named(cli):
+    folder = save_model(Path("theirs"))
+    (folder / "net.py").write_text("open('ran', 'w')")
+    (folder / "config.toml").write_text("arch = 'theirs/net.py:Net'")
+    assert "add --arch theirs/net.py:Net" in cli("train --config theirs/config.toml").err
+    assert not Path("ran").exists()
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,9 @@ from ompcli.training.collapse import has_no_robustness
 from ompcli.training.history import History
 from ompcli.training.plan import Plan
 
-_MOST_AUDITED, _FEWEST_AUDITED = 200, 4
+_MOST_AUDITED, _FEWEST_AUDITED = 200, 50
 _AUDIT_COST = 40
-"""One image is audited for every so many that were trained on, so that the audit stays small."""
+"""Between those, one image is audited for every so many that were trained on."""
 _RANDOM_COST = 20
 """How many times dearer the audit is where each draw of a model is a pass of its own."""
 

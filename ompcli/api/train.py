@@ -24,7 +24,7 @@ from ompcli.store.card import model_card, run_figures
 from ompcli.store.folder import save_folder
 from ompcli.store.hand_back import hand_back
 from ompcli.store.model import TorchModel
-from ompcli.store.runs import RESULT, is_finished, read_result, remember_run
+from ompcli.store.runs import RECORD, RESULT, is_finished, read_result, remember_run
 from ompcli.store.trainable import check_named
 from ompcli.training.config_file import read_options
 from ompcli.training.fit import fit
@@ -62,7 +62,10 @@ def train(
             model could not be saved or exported.
         OmpError: The loss diverged.
     """
-    merged = (read_options(Path(config).expanduser()) if config else {}) | given(options)
+    file = Path(config).expanduser() if config else None
+    merged = (read_options(file) if file else {}) | given(options)
+    if file and (is_finished(file.parent) or (file.parent / RECORD).exists()):
+        check_named(merged, given(options), file)  # A model folder may be a stranger's.
     in_file = merged.pop("out", None)
     out = out or in_file
     return run_training(Path(str(out)).expanduser() if out else None, resume, progress, merged)

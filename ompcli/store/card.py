@@ -14,6 +14,8 @@ from ompcli.core.specs import ModelConfig
 from ompcli.defences import method_of
 from ompcli.store.origins import BASE_MODEL
 
+_NOT_ROBUST = 0.02
+
 
 def run_figures(result: TrainResult) -> list[Measurement]:
     """Return what a run measured of itself."""
@@ -23,7 +25,7 @@ def run_figures(result: TrainResult) -> list[Measurement]:
         n=result.n,
         path="mean" if len(result.clean_accuracy) > 1 else None,
     )
-    return [clean, Measurement.of(result.pgd)]
+    return [clean, *(Measurement.of(row) for row in (result.pgd, result.audit) if row)]
 
 
 def model_card(
@@ -39,6 +41,9 @@ def model_card(
     lines += _base_lines(config)
     if command := config.training.get("command"):
         lines += ["", f"    {' '.join(str(command).splitlines())}"]
+    audits = [each.accuracy for each in figures if each.attack == "audit"]
+    if audits and max(audits) < _NOT_ROBUST:
+        lines += ["", "**This model is not robust**: the audit breaks it on almost every image."]
     if figures:
         lines += ["", "| Test images | Number | Accuracy |", "|---|---|---|"]
         lines += [f"| {each.title()} | {each.n:,} | {each.accuracy:.2%} |" for each in figures]

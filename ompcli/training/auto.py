@@ -1,5 +1,9 @@
-"""The defaults that depend on the data or on the first weights: above all, those of --adv auto."""
+"""The defaults that depend on the data or on the first weights: above all, those of --adv auto.
 
+docs/training.md has the trials behind these numbers.
+"""
+
+import math
 from typing import Any
 
 from ompcli.archs.libraries import is_foreign
@@ -8,6 +12,8 @@ from ompcli.data.split import Split
 
 _FROM_SCRATCH = {"optimiser": "adam", "lr": 2e-3, "epochs": 44, "batch_size": 64}
 """For someone else's network with random weights. Muon would need to know its layers."""
+_MANY = 20_000
+"""With so many images, a network that a CPU can train underfits, even with plain crops."""
 
 
 def picked_options(
@@ -26,9 +32,14 @@ def picked_options(
         if "optimiser" in chosen:
             del picks["lr"]
     if options["adv"] == "auto":
-        picks |= _robust_recipe(options, train, is_trained)
+        picks |= {"adv_steps": 1, "weight_average": 0.05, "radius_warmup": 0.5}
+        picks |= _fine_tuning(len(train)) if is_trained else _from_nothing(options, len(train))
     return {name: value for name, value in picks.items() if name not in chosen}
 
 
-def _robust_recipe(options: TrainOptions, train: Split, is_trained: bool) -> dict[str, Any]:
-    return {"arch": "wrn-10-3-s2", "weight_average": 0.05}
+def _fine_tuning(images: int) -> dict[str, Any]:
+    return {"epochs": min(40, max(10, math.ceil(9000 / images)))}
+
+
+def _from_nothing(options: TrainOptions, images: int) -> dict[str, Any]:
+    return {"arch": "wrn-10-3-s2"}

@@ -19,7 +19,6 @@ from ompcli.data.holdout import record_files, split_digests
 from ompcli.data.named import NAMED
 from ompcli.data.split import Split
 from ompcli.defences import find_baseline
-from ompcli.store.forms import form_of
 from ompcli.store.model import AUTHORS, ForeignModel, TorchModel
 from ompcli.store.origins import BASE_MODEL, library_origin
 from ompcli.store.reorder import reordered_network
@@ -235,17 +234,9 @@ def default_name(chosen: Mapping[str, Any]) -> str:
 
 
 def _is_pretrained(options: TrainOptions, own: ForeignModel | None) -> bool:
-    if options["from_scratch"] or not is_foreign(options["arch"]):
-        return False
-    if options["weights"] or form_of(options["arch"]) != "script":
-        return True
-    # The file may load weights by itself. Those are the same under another seed.
-    with own_stream(_CPU, options["seed"], 0, 3):
-        again = load_trainable(options)
-    networks = [model.original.network for model in (own, again) if model and model.original]
-    pairs = zip(*(network.parameters() for network in networks), strict=True)
-    same = [torch.equal(one, other) for one, other in pairs if one.ndim > 1]
-    return 2 * sum(same) > len(same)
+    if own and own.original:
+        return own.original.origin is not None
+    return is_foreign(options["arch"]) and not options["from_scratch"]
 
 
 def _base_model(options: TrainOptions, init: TorchModel | None, start: Trainable | None) -> object:
