@@ -151,6 +151,23 @@ def test_pgd_leaves_a_training_module_as_it_was():
     assert after > before + 0.1
 
 
+def test_pgd_keeps_the_gradient_channels_last_behind_pooling_and_slices():
+    layouts = []
+
+    def watched(features):
+        features.register_hook(lambda gradient: layouts.append(gradient.stride(1)))
+        return features
+
+    module = nn.Sequential(
+        Then(nn.Conv2d(3, 4, 3), watched),
+        Then(nn.Identity(), lambda x: watched(x[:, :, ::2, ::2].clone())),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+    )
+    ompcli.pgd(module, torch.rand(2, 3, 8, 8), torch.zeros(2).long(), steps=1)
+    assert layouts == [1, 1]
+
+
 def test_pgd_within_the_callers_autocast_leaves_the_weights_trainable():
     module, images = nn.Sequential(nn.Flatten(), nn.Linear(16, 3)), torch.rand(4, 1, 4, 4)
     with torch.autocast("cpu", torch.bfloat16):

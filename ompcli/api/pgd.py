@@ -16,6 +16,7 @@ from ompcli.core.draws import StreamDraws
 from ompcli.core.errors import InputError
 from ompcli.core.options import AttackOptions, complete
 from ompcli.core.specs import Loss
+from ompcli.models.layout import keep_channels_last
 from ompcli.store.adapter import frozen
 from ompcli.store.logits import logits_in, two_logits
 from ompcli.threats import find_threat, parse_threat
@@ -76,6 +77,8 @@ def pgd(
             with mixed_precision(points.device, True) if fast and bfloat16 else nullcontext():
                 output = module(points.to(images.dtype, memory_format=layout, copy=True))
             logits = logits_in(output, len(points), module).float()
+            if fast:
+                keep_channels_last(logits)
             # A sigmoid's output, read as a logit, has a gradient of the same direction.
             logits = two_logits(logits) if logits.shape[1] == 1 else logits
             return Evaluation(criterion.loss(loss, logits[None], labels, runs.sharpness))
