@@ -1,7 +1,7 @@
 """The audit against AutoAttack and Minimum-Margin, in verdicts and in time.
 
 python benchmarks/audit.py                       # every network, by AutoAttack's recorded verdicts
-python benchmarks/audit.py --only mnist --time-autoattack 200 --minimum-margin 0.3
+python benchmarks/audit.py --only mnist --time-autoattack 200 --minimum-margin 0.05
 
 Results go into results/audit.json, from which the docs' table is made.
 """
@@ -24,12 +24,13 @@ def measure(case: Case, options: argparse.Namespace, device: torch.device) -> di
     images, labels = case.images_and_labels(min(case.images, options.images or case.images))
     module, images, labels = case.module().to(device), images.to(device), labels.to(device)
     standing: dict[str, torch.Tensor] = {}
+    reliable: dict[str, bool] = {}
 
     def audit(name: str, effort: float, count: int = len(labels)) -> None:
         some = (images[:count], labels[:count], case.eps)
         found = ompcli.audit(module, *some, norm=case.norm, effort=effort, device=device)
-        assert found.reliable, f"{case.name} is not masked, and its audit says otherwise"
-        standing[name] = found.scores.bool()
+        assert found.reliable or effort < 1, f"{case.name} is not masked, yet marked not reliable"
+        standing[name], reliable[name] = found.scores.bool(), found.reliable
 
     def autoattack(count: int) -> None:
         standing["AutoAttack"] = case.autoattack(module, images[:count], labels[:count]).cpu()
@@ -64,6 +65,7 @@ def measure(case: Case, options: argparse.Namespace, device: torch.device) -> di
         "seconds": {name: round(each, 2) for name, each in seconds.items()},
         "autoattack_timed_on": timed,
         "quick_effort": options.minimum_margin,
+        "quick_reliable": reliable.get("quick"),
     }
 
 

@@ -1,6 +1,6 @@
-"""The audit of all paths at once, which hands examples on, against each path's own audit.
+"""An attack on every path in turn, which hands examples on, against each path's own attack.
 
-python benchmarks/paths.py cifar10-omp-c-adv --images 500
+python benchmarks/paths.py cifar10-omp-c-adv --images 500 --attack pgd
 """
 
 import argparse
@@ -15,16 +15,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--images", type=int, default=500)
+    parser.add_argument("--attack", choices=["audit", "pgd"], default="audit")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
     attack = partial(ompcli.attack, options.model, device=options.device)
     paths, standing = range(len(attack(fgsm=0, limit=1).results)), {}
 
-    def audit(path: int | str) -> None:
-        rows = attack(audit="8/255", path=path, limit=options.images).results
+    def run(path: int | str) -> None:
+        rows = attack(**{options.attack: "8/255"}, path=path, limit=options.images).results
         standing[path] = [round(row.n * row.robust_accuracy) for row in rows]
 
-    seconds = race({path: partial(audit, path) for path in ("each", *paths)}, 1)
+    seconds = race({path: partial(run, path) for path in ("each", *paths)}, 1)
     together, alone = seconds.pop("each"), sum(seconds.values()) / len(paths)
     print("standing, together:", *standing["each"])
     print("standing, alone:   ", *(standing[path][0] for path in paths))

@@ -30,6 +30,10 @@ class Attack:
         """Return the fields of `AttackSpec` that it sets, from the user's options."""
         return {"title": cls.title}
 
+    def hands_on(self, model: AttackedModel) -> bool:
+        """Whether each path starts from the examples that were found on the last."""
+        return False
+
     def screen(self, problem: Problem, verifier: Verifier) -> None:
         """Make a cheap first attempt before `run`. On a curve, it finds each image's radius."""
 

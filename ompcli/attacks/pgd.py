@@ -1,6 +1,6 @@
 """PGD (Madry et al., 2018), by our rules or a paper's."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,24 @@ from ompcli.models.attacked import AttackedModel
 from ompcli.threats import find_threat
 
 _PROBES = 6
+_ALIKE = 0.15
+"""Two paths are alike if, on the median image, their margins differ by less than this share of the
+margin that the last path's example gains."""
+_FEWEST = 8
+"""Fewer standing images than this cannot show that two paths are alike."""
+_NEAR = 0.1
+"""On such a path, an image is attacked again if the margin left is below this share of the margin
+gained, plus the difference between the paths."""
+
+
+class _Examples(NamedTuple):
+    """What the attack on one path leaves for the next."""
+
+    images: Tensor
+    margins: Tensor
+    """[2, images]: when clean, and at `images`."""
+    stood: Tensor
+    """The rows that had every step."""
 
 
 class Pgd(Attack):
@@ -31,6 +49,7 @@ class Pgd(Attack):
         "target",
     )
     descends = True
+    _earlier: _Examples | None = None
 
     @property
     def uses_clean_gradient(self) -> bool:  # type: ignore[override]
@@ -46,14 +65,27 @@ class Pgd(Attack):
         spec = self.spec
         return Falling(spec.steps) if spec.step_size is None else Fixed(spec.steps, spec.step_size)
 
+    def hands_on(self, model: AttackedModel) -> bool:
+        """Only the default does. A paper's protocol or a tuned attack is run as it is."""
+        spec = self.spec
+        is_default = (spec.attack, spec.keep, spec.loss) == ("pgd", "worst", "margin")
+        return is_default and spec.step_size is None and spec.restarts == 1 and not model.is_noisy
+
     def screen(self, problem: Problem, verifier: Verifier) -> None:
+        rows = _after(self._earlier, verifier) if self._earlier else None
+        self._attack(problem, verifier, rows)
+        if self.hands_on(problem.model):
+            margins = torch.stack(verifier.margins())
+            self._earlier = _Examples(verifier.images.clone(), margins, verifier.open_rows())
+
+    def _attack(self, problem: Problem, verifier: Verifier, among: Tensor | None = None) -> None:
         spec, last = self.spec, self.spec.keep == "last"
         invalid = torch.zeros_like(verifier.zero_gradient)
         # Under the "last" rule no image is dropped, and the clean one is not a candidate.
         everything = torch.arange(len(problem)).to(problem.index)
         # Where the gradient was zero, our rules allow one more run, from a random point.
         for restart in range(spec.restarts + (not last)):
-            rows = everything if last else verifier.open_rows()
+            rows = everything if last else verifier.open_rows(among)
             if restart == spec.restarts:
                 rows = rows[verifier.zero_gradient[rows]]
             if len(rows) == 0:
@@ -73,7 +105,7 @@ class Pgd(Attack):
         check = masking.check_gradient(verifier, _PROBES)
         if check.stand_in:
             with verifier.through(check.stand_in, "BPDA") as inner:
-                self.screen(inner.problem, inner)
+                self._attack(inner.problem, inner)
         masking.mark_masked(verifier, check)
 
     def method(self, model: AttackedModel) -> str:
@@ -108,6 +140,24 @@ class Pgd(Attack):
             gradient=gradient,
             draws=spec.gradient_draws,
         )
+
+
+def _after(earlier: _Examples, verifier: Verifier) -> Tensor:
+    """Try the last path's examples, and return the rows that need an attack of their own.
+
+    Paths that differ only in their classifier have much the same margins, so an image that is far
+    from falling on one is so on the next.
+    """
+    rows = verifier.open_rows()
+    verifier.submit("other paths", rows, earlier.images[rows])
+    clean, left = margins = torch.stack(verifier.margins())
+    gained, difference = clean - left, (margins - earlier.margins).abs().amax(0)
+    stood = rows[torch.isin(rows, earlier.stood) & (gained[rows] > 0)]
+    # One image's margins may agree by chance, so the paths are judged on all of them.
+    if 2 * (difference < _ALIKE * gained)[stood].sum() <= max(len(earlier.stood), _FEWEST):
+        return rows
+    far = stood[(left > _NEAR * gained + difference)[stood]]
+    return rows[~torch.isin(rows, far)]
 
 
 def _size(options: AttackOptions) -> float | None:

@@ -26,6 +26,8 @@ class Verifier:
         """True where every run of the attack began at a zero or non-finite gradient."""
         self.masked = torch.zeros_like(self._exempt)
         """True where no gradient that the attack had predicts what the model does."""
+        self.within_reach = torch.zeros_like(self._exempt, dtype=torch.float32)
+        """The chance that an attack which was cut short would have gone on to break each image."""
         self.signs: list[str] = []
         """The signs of gradient masking."""
         none = torch.zeros_like(self._standing())
@@ -65,7 +67,7 @@ class Verifier:
 
     def adopt(self, rows: Tensor | slice, other: "Verifier", theirs: Tensor | slice) -> None:
         """Take over another verifier's results for the same images, in a ball that is no larger."""
-        for name in ("images", "zero_gradient", "masked"):
+        for name in ("images", "zero_gradient", "masked", "within_reach"):
             getattr(self, name)[rows] = getattr(other, name)[theirs]
         for name in ("logits", "broken_late"):
             getattr(self, name)[:, rows] = getattr(other, name)[:, theirs]
@@ -84,6 +86,7 @@ class Verifier:
         yield (inner := Verifier(problem, logits))
         self.submit(stage, rows, inner.images)
         self.zero_gradient[rows] = inner.zero_gradient
+        self.within_reach[rows] = inner.within_reach
         self.broken_late[:, rows] += inner.broken_late
 
     def note(self, sign: str) -> None:

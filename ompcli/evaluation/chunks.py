@@ -16,7 +16,7 @@ from ompcli.models.attacked import AttackedModel
 from ompcli.models.selection import Classifiers
 
 _TOLERATED = 0.02
-"""The share of the images that may be masked in a reliable row. It bounds the row's error."""
+"""The share of the images that may be masked or within reach in a reliable row."""
 
 
 def predicted(model: AttackedModel, logits: Tensor) -> Tensor:
@@ -47,6 +47,8 @@ class ChunkResult:
     signs: list[str]
     zero_gradients: int
     masked: int
+    within_reach: float
+    """The standing images that an audit at a low effort expects a higher one to break."""
     seconds: float
     images: Tensor | None
 
@@ -71,6 +73,7 @@ class ChunkResult:
             list(dict.fromkeys(sign for part in parts for sign in part.signs)),
             sum(part.zero_gradients for part in parts),
             sum(part.masked for part in parts),
+            sum(part.within_reach for part in parts),
             max(seconds) if side_by_side else sum(seconds),
             torch.cat(images) if images else None,
         )
@@ -112,7 +115,7 @@ class ChunkResult:
             "zero_gradients": self.zero_gradients,
             "signs": self.signs,
             "masked": self.masked,
-            "reliable": self.masked <= _TOLERATED * len(split),
+            "reliable": self.masked + int(self.within_reach) <= _TOLERATED * len(split),
         }
         if classifiers.paths == ("random",):
             common["every_path_accuracy"] = accuracy(robust.prod(0))

@@ -85,7 +85,7 @@ class Curve:
             verifier = Verifier(replace(problem, eps=radii(spec.eps, problem.clean)), clean_logits)
             verifier.adopt(level < place, fallen, level < place)
             verifier.adopt(level == place, standing, level == place)
-            for flags in ("masked", "zero_gradient"):
+            for flags in ("masked", "zero_gradient", "within_reach"):
                 getattr(verifier, flags)[level > place] = getattr(standing, flags)[level > place]
             yield verifier
 

@@ -93,11 +93,15 @@ class Job:
     ) -> list[tuple[Row, Tensor, Tensor, Tensor, list[Example]]]:
         """Return the rows of one attack on one model, each with what an `Outcome` holds of it."""
         scorers, several = self.scorers(classifiers), len(classifiers.paths) > 1
+        attack = find_attack(spec.attack)(spec)
+        method = attack.method(classifiers.model)
+        if len(self.selection.attacked) > 1 and attack.hands_on(classifiers.model):
+            method += "; each path starts from the last one's examples, where they carry over"
         fields = spec.model_dump() | {
             "seed": self.seed,
             "seconds": result.seconds / sum(len(scorer.paths) for scorer in scorers.values()),
             "gradient_draws": spec.gradient_draws or classifiers.model.eot_draws,
-            "method": find_attack(spec.attack)(spec).method(classifiers.model),
+            "method": method,
             "mode": "all" if several else "single",
         }
         if self.scored is not None:
@@ -165,6 +169,7 @@ class Job:
             verifier.signs,
             int(verifier.zero_gradient.sum()),
             int(verifier.masked[standing].sum()),
+            verifier.within_reach[standing].sum().item(),
             0.0,
             verifier.images.to("cpu", copy=True) if self.keep_images else None,
         )

@@ -113,7 +113,9 @@ def _stages(title: str, rows: Sequence[Row], on_curve: bool) -> list[str]:
     title += f" up to {format_radius(rows[0].eps)}" if on_curve else ""
     title += " (mean of paths)" if len(rows) > 1 else ""
     sentences = [f"Images broken by each stage of {title}: {', '.join(broke) or 'none'}."]
-    if rows[0].attack == "audit" and all(row.reliable for row in rows):
+    if rows[0].attack == "audit" and rows[0].effort < 1:
+        sentences.append("Its last stages were cut short: for a figure to report, use --effort 1.")
+    elif rows[0].attack == "audit" and all(row.reliable for row in rows):
         late = round(statistics.fmean(row.broken_late for row in rows))
         sentences.append(
             f"The last stages still broke {late:,}, so a higher --effort may find more."
@@ -127,18 +129,17 @@ def _masking(title: str, rows: Sequence[Row]) -> list[str]:
     signs = "; ".join(dict.fromkeys(sign for row in rows for sign in row.signs))
     sentences = [f"Signs of gradient masking under {title}: {signs}."] if signs else []
     if not all(row.reliable for row in rows):
-        masked = max(row.masked for row in rows)
-        sentences.append(
-            f"NOT RELIABLE: {title} had no useful gradient on {masked:,} of the images left "
-            "standing, so the true figure may be far lower."
-        )
+        why = "stopped while longer attacks were still gaining on the images left standing"
+        if masked := max(row.masked for row in rows):
+            why = f"had no useful gradient on {masked:,} of the images left standing"
+        sentences.append(f"NOT RELIABLE: {title} {why}, so the true figure may be far lower.")
     elif signs and any(row.masked for row in rows):
         sentences.append(f"It still hid {max(row.masked for row in rows):,} of the images.")
     elif signs:
         sentences.append(
             "The images left standing were attacked with a gradient that passed the checks."
         )
-    elif rows[0].attack == "audit" and rows[0].stages:
+    elif rows[0].attack == "audit" and rows[0].stages and rows[0].effort >= 1:
         sentences.append("No sign of masking.")
     return sentences
 

@@ -23,6 +23,8 @@ from ompcli.core.options import AttackOptions
 from ompcli.models.attacked import AttackedModel
 
 _PROBES = 12
+_FEWEST_CLASSES = 3
+"""At the lowest effort. An image gets one more for each 0.05 of effort."""
 _ALMOST_NOTHING = 0.05
 """An audit that breaks less than this share of the right images must show that it could."""
 _ERASING = 0.5
@@ -37,7 +39,11 @@ class Audit(Attack):
 
     @classmethod
     def settings(cls, options: AttackOptions, eps: float) -> dict[str, Any]:
-        return {"title": cls.title, "effort": options["effort"]}
+        effort = options["effort"]
+        return {"title": f"low-effort {cls.title}" if effort < 1 else cls.title, "effort": effort}
+
+    def hands_on(self, model: AttackedModel) -> bool:
+        return True
 
     def screen(self, problem: Problem, verifier: Verifier) -> None:
         """Take over what the last path's audit found, and run a short PGD on the other images."""
@@ -76,7 +82,7 @@ class Audit(Attack):
 
         On a curve every image is near falling, and a pair that is far behind rarely catches up.
         """
-        return self.spec.effort**0.5 * (0.6 if self.on_curve else 1)
+        return max(0.5, self.spec.effort**0.5) * (0.6 if self.on_curve else 1)
 
     def _search(self, verifier: Verifier, earlier: Findings | None) -> Findings:
         """Run the stages that follow the opening PGD."""
@@ -92,7 +98,7 @@ class Audit(Attack):
         problem.report(0.7)
 
         before = sum(verifier.broken.values())
-        rounds = list(schedule.BY_YIELD)
+        rounds = schedule.by_yield(self.spec.effort)
         yields = earlier.yields if earlier else Yields()
         if len(pairs) and not can_soften(problem.model, problem.clean[:2]):
             rounds = [
@@ -103,8 +109,7 @@ class Audit(Attack):
             play_within(verifier, pairs, schedule.ON_NOISY, self.spec.effort)
         play_within(verifier, pairs, schedule.LAST_LOOK, self.spec.effort)
         verifier.broken_late += sum(verifier.broken.values()) - before
-        paths = earlier.paths + 1 if earlier else 1
-        return Findings(verifier.images, pairs[pairs.still_open(verifier)], yields, paths)
+        return Findings.after(verifier, pairs, yields, earlier)
 
     def _choose_pairs(self, verifier: Verifier, rows: Tensor) -> Pairs:
         """Return each image's pairs, after one step towards each class.
@@ -115,7 +120,8 @@ class Audit(Attack):
         """
         ranked = Verifier(verifier.problem, verifier.clean_logits)
         ranked.logits = verifier.logits.clone()  # The order of the classes must not change.
-        found = [Pairs.nearest(ranked, rows)]
+        count = min(CLASSES_AT_ONCE, _FEWEST_CLASSES + int(20 * self.spec.effort))
+        found = [Pairs.nearest(ranked, rows, count)]
         play_within(verifier, found[0], schedule.FIRST_LOOK, 1)
         most = min(verifier.logits.shape[-1] - 1, round(5 * self.spec.effort) * CLASSES_AT_ONCE)
         if isinstance(verifier.problem.criterion, Targeted) or verifier.problem.model.is_random:
@@ -126,7 +132,7 @@ class Audit(Attack):
             rows = pairs.image[latest & (pairs.rank() < 3) & (pairs.gap() < 1)].unique()
             if len(rows := verifier.open_rows(rows)) == 0:
                 break
-            found.append(Pairs.nearest(ranked, rows, skip))
+            found.append(Pairs.nearest(ranked, rows, CLASSES_AT_ONCE, skip))
             play_within(verifier, found[-1], schedule.FIRST_LOOK, 1)
         pairs = Pairs.joined(found)
         return pairs[pairs.rank() < CLASSES_AT_ONCE]

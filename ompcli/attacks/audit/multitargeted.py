@@ -33,8 +33,8 @@ class Pairs(Rows):
     """The keys of the rounds that it has been through, on any path, as bits."""
 
     @staticmethod
-    def nearest(verifier: Verifier, rows: Tensor, skip: int = 0) -> "Pairs":
-        """Pair these images with the classes that are nearest when clean and under attack.
+    def nearest(verifier: Verifier, rows: Tensor, count: int, skip: int = 0) -> "Pairs":
+        """Pair these images with the `count` classes that are nearest when clean and under attack.
 
         `skip` passes over that many nearer ones.
         """
@@ -45,7 +45,7 @@ class Pairs(Rows):
         )
         distance = (clean + found).nan_to_num(posinf=1e30).amin(0)
         order = distance.scatter(1, labels[:, None], torch.inf).argsort(dim=1, stable=True)
-        targets = order[:, :-1][:, skip : skip + CLASSES_AT_ONCE]
+        targets = order[:, :-1][:, skip : skip + count]
         if isinstance(problem.criterion, Targeted):
             targets = problem.criterion.classes(labels)[:, None]
         image, target = rows.repeat_interleave(targets.shape[1]), targets.flatten()

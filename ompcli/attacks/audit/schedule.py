@@ -1,6 +1,6 @@
 """The audit's rounds, as data. A pair's gap is its remaining margin / the margin gained on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import inf
@@ -29,6 +29,8 @@ class Round:
     """In `BY_YIELD`, a guess at its move, until that has been measured."""
     tried: bool = True
     """In `BY_YIELD`, whether it is tried on every model, and not only where others move margins."""
+    always_tried: bool = False
+    """Whether it is tried even at an effort below 1."""
     noisy_pairs: int = 1
     """The most pairs that it takes of one image of a noisy model, where many gaps are 0."""
     on_random: bool = False
@@ -62,9 +64,9 @@ TARGETED = (
 )
 BY_YIELD = (
     Round("longer runs", 3, 30, loss="nearest members", usual_move=0.03, on_random=True),
-    Round("softened gradient", 4, 30, "softened", "margin", usual_move=0.01),
-    Round("restarts", 5, 30, start="random", usual_move=0.02),
-    Round("Square", 6, 150, "square", "margin"),
+    Round("softened gradient", 4, 30, "softened", "margin", usual_move=0.01, always_tried=True),
+    Round("restarts", 5, 30, start="random", usual_move=0.02, always_tried=True),
+    Round("Square", 6, 150, "square", "margin", always_tried=True),
     Round("longer runs", 7, 60, loss="ce"),
     Round("restarts", 8, 30, "softened", start="odi"),
     Round("Square", 13, 1200, "square", "margin", start="random", usual_move=0.001, tried=False),
@@ -79,3 +81,17 @@ OTHER_PATHS = (
     Round("other paths", 12, 30, first_step=0.5, exact=True, within=0.02),
 )
 """For the pairs that another path has been through: they move its best points to this path's."""
+
+
+def by_yield(effort: float) -> list[Round]:
+    """Return the rounds that are played by yield. Below an effort of 1, they are shorter.
+
+    Ten steps show most of a round's move, and a short trial on a dozen images tells far
+    more of the model than a whole one on one image.
+    """
+    if effort >= 1:
+        return list(BY_YIELD)
+    return [
+        replace(each, steps=max(10, round(effort**0.5 * each.steps)), tried=each.always_tried)
+        for each in BY_YIELD
+    ]

@@ -24,6 +24,17 @@ class Findings:
     paths: int
     """How many have been audited."""
 
+    @staticmethod
+    def after(
+        verifier: Verifier, pairs: Pairs, yields: Yields, earlier: "Findings | None"
+    ) -> "Findings":
+        """An image that has fallen keeps the pairs of the last path on which it stood."""
+        standing = pairs[pairs.still_open(verifier)]
+        if earlier is None:
+            return Findings(verifier.images, standing, yields, 1)
+        kept = earlier.pairs[~earlier.pairs.still_open(verifier)]
+        return Findings(verifier.images, Pairs.joined([standing, kept]), yields, earlier.paths + 1)
+
 
 def inherit(verifier: Verifier, earlier: Findings) -> Pairs:
     """Try another path's examples, and return those of its pairs that say something here.

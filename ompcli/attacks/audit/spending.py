@@ -25,6 +25,10 @@ by at most the second."""
 _PASSES_PER_IMAGE = 250
 """The most that all rounds together spend for each standing image, or for `_FEW_IMAGES`."""
 _FEW_IMAGES = 20
+_SHORT_TRIAL = 12
+"""The fewest pairs that a round is tried on at an effort below 1."""
+_REPEATS_AHEAD = 3
+"""How many more times a higher effort is taken to play each round."""
 _OVERHEAD = 3
 """Starting a round costs about as much as this many more pairs."""
 _NO_MOVE = 0.002
@@ -81,22 +85,30 @@ class Yields:
 def spend(
     verifier: Verifier, pairs: Pairs, rounds: Sequence[Round], effort: float, yields: Yields
 ) -> None:
-    """Try each round on a few pairs, then play the most promising until none is worth its cost."""
+    """Try each round on a few pairs, then play the most promising until none is worth its cost.
+
+    Below an effort of 1, the verifier is told what a higher one would be likely to break.
+    """
     standing = len(verifier.open_rows())
     spending = _Spending(
         verifier, pairs, yields, {each: pairs.rounds >> each.key & 1 for each in rounds}
     )
     budget = effort * _PASSES_PER_IMAGE * max(standing, _FEW_IMAGES)
     trial = round(min(effort, 2) * min(8, 2 + standing / 80))
+    if effort < 1:  # The rounds are short, and little but the trial will measure them.
+        trial = _SHORT_TRIAL + standing // 40
     for each in rounds:
         rows = eligible(verifier, pairs, each)
         rows = rows[spending.repeats[each][rows] == 0]
-        if each.tried and (each, 0) not in yields.moves and len(rows) and trial:
+        if each.tried and (each, 0) not in yields.moves and len(rows):
             # The very nearest may be so because nothing is left to find, so look further too.
             ranks = torch.linspace(0, min(len(rows) - 1, 4 * trial) ** 0.5, trial).square().round()
             budget -= spending.play(each, 0, rows[ranks.long().unique().to(rows.device)])
     while budget > 0 and (best := spending.most_promising(_WORTH * effort**2, budget)):
         budget -= spending.play(*best)
+    # On a smooth loss the chances would be those of the guesses, and not of what was measured.
+    if effort < 1 and yields.mean_move() > _SMOOTH:
+        verifier.within_reach.copy_(verifier.within_reach.maximum(spending.within_reach()))
 
 
 @dataclass
@@ -126,6 +138,23 @@ class _Spending:
                 if value > best:
                     best, found = value, (each, repeat, rows[:count])
         return found
+
+    def within_reach(self) -> Tensor:
+        """Return each image's chance of falling to more of the rounds that have been measured."""
+        gaps, problem = self.pairs.gap(), self.verifier.problem
+        if problem.model.is_noisy:  # A pair past 0 has done its harm, though its image stays open.
+            gaps = gaps.masked_fill(gaps == 0, _FAR)
+        stands = torch.ones(len(problem), device=gaps.device)
+        for each, repeats in self.repeats.items():
+            if (each, 0) not in self.yields.moves:
+                continue
+            waiting = eligible(self.verifier, self.pairs, each)
+            for played in repeats[waiting].unique().tolist():
+                rows = waiting[repeats[waiting] == played]
+                for repeat in range(played, played + _REPEATS_AHEAD):
+                    missed = 1 - self.yields.chances(each, repeat, gaps[rows]).float()
+                    stands.scatter_reduce_(0, self.pairs.image[rows], missed, "prod")
+        return 1 - stands
 
     def play(self, each: Round, repeat: int, rows: Tensor) -> float:
         """Play the round, record its moves, and return its cost."""
