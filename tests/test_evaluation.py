@@ -38,7 +38,9 @@ def test_each_path_is_attacked_as_it_would_be_alone(omp_a, device):
     each = ompcli.attack(omp_a, **options)
     (alone,) = ompcli.attack(omp_a, path=2, **options).results
     assert [row.path for row in each.results] == [0, 1, 2]
-    assert each.results[2].model_dump(exclude={"seconds"}) == alone.model_dump(exclude={"seconds"})
+    own = {"seconds", "method"}
+    assert each.results[2].model_dump(exclude=own) == alone.model_dump(exclude=own)
+    assert each.results[2].method.startswith(f"{alone.method}; each path starts from")
     robust = [row.robust_accuracy for row in each.results]
     assert each.summary[0].robust_accuracy.model_dump() == pytest.approx(
         {

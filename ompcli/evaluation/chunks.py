@@ -106,6 +106,8 @@ class ChunkResult:
         """Yield the rows of one scored model, with their scores and both kinds of predictions."""
         clean, robust = self.clean[place], self.robust[place]
         before, after = self.clean_predictions[place], self.predictions[place]
+        # An expected count, less its standard deviation: one or two images are no evidence.
+        likely = int(self.within_reach - self.within_reach**0.5)
         common = dict(fields) | {
             "data": split.name,
             "split": split.part,
@@ -115,7 +117,7 @@ class ChunkResult:
             "zero_gradients": self.zero_gradients,
             "signs": self.signs,
             "masked": self.masked,
-            "reliable": self.masked + int(self.within_reach) <= _TOLERATED * len(split),
+            "reliable": self.masked + likely <= _TOLERATED * len(split),
         }
         if classifiers.paths == ("random",):
             common["every_path_accuracy"] = accuracy(robust.prod(0))

@@ -28,7 +28,7 @@ _FEW_IMAGES = 20
 _SHORT_TRIAL = 12
 """The fewest pairs that a round is tried on at an effort below 1."""
 _REPEATS_AHEAD = 3
-"""How many more times a higher effort is taken to play each round."""
+"""How many more times a higher effort is taken to play each round, if any has broken an image."""
 _OVERHEAD = 3
 """Starting a round costs about as much as this many more pairs."""
 _NO_MOVE = 0.002
@@ -144,6 +144,7 @@ class _Spending:
         gaps, problem = self.pairs.gap(), self.verifier.problem
         if problem.model.is_noisy:  # A pair past 0 has done its harm, though its image stays open.
             gaps = gaps.masked_fill(gaps == 0, _FAR)
+        ahead = _REPEATS_AHEAD if any(seen.broke for seen in self.yields.moves.values()) else 1
         stands = torch.ones(len(problem), device=gaps.device)
         for each, repeats in self.repeats.items():
             if (each, 0) not in self.yields.moves:
@@ -151,7 +152,7 @@ class _Spending:
             waiting = eligible(self.verifier, self.pairs, each)
             for played in repeats[waiting].unique().tolist():
                 rows = waiting[repeats[waiting] == played]
-                for repeat in range(played, played + _REPEATS_AHEAD):
+                for repeat in range(played, played + ahead):
                     missed = 1 - self.yields.chances(each, repeat, gaps[rows]).float()
                     stands.scatter_reduce_(0, self.pairs.image[rows], missed, "prod")
         return 1 - stands
