@@ -34,6 +34,8 @@ def picked_options(
     if options["adv"] == "auto":
         picks |= {"adv_steps": 1, "weight_average": 0.05, "radius_warmup": 0.5}
         picks |= _fine_tuning(len(train)) if is_trained else _from_nothing(options, len(train))
+    if "omp_at" in chosen:  # It names a layer of the default network.
+        picks.pop("arch", None)
     return {name: value for name, value in picks.items() if name not in chosen}
 
 
@@ -42,4 +44,9 @@ def _fine_tuning(images: int) -> dict[str, Any]:
 
 
 def _from_nothing(options: TrainOptions, images: int) -> dict[str, Any]:
-    return {"arch": "wrn-10-3-s2"}
+    """The fewer the images, the more epochs, and the more it pays to vary them."""
+    epochs = min(150, max(30, round(100 * math.sqrt(5000 / images))))
+    if images >= _MANY:
+        return {"arch": "wrn-16-4-s2", "epochs": epochs}
+    augment = "strong-flip" if options["augment"] == "crop-flip" else "strong"
+    return {"arch": "wrn-10-3-s2", "epochs": epochs, "batch_size": 64, "augment": augment}
