@@ -43,7 +43,7 @@ def zoo_lines(names: Iterable[str]) -> list[list[object]]:
 
 
 def headline() -> str:
-    ours = ("omp-c-adv", "plain-adv", "omp-c", "wca-aniso")
+    ours = ("omp-c-adv", "plain-adv", "omp-c", "wca-paper")
     names = ["authors-resnet20-omp-c-adv", *(f"cifar10-{name}" for name in ours)]
     return table(
         ["CIFAR-10, ResNet-20, Linf 8/255", "Clean", "Its paper's PGD", "Audit"], zoo_lines(names)
@@ -55,8 +55,10 @@ def zoo() -> str:
     lines = []
     for entry in entries:
         epochs = re.search(r"--epochs (\d+)", entry.recipe)
-        lines.append([f"`{entry.name}`", epochs[1] if epochs else 44, *path_0(entry)])
-    return table(["Model", "Epochs", "Clean", "The paper's PGD", "Audit"], lines)
+        usual = 600 if "--recipe paper" in entry.recipe else 44
+        images = f"{entry.measured[2].n:,}"
+        lines.append([f"`{entry.name}`", epochs[1] if epochs else usual, images, *path_0(entry)])
+    return table(["Model", "Epochs", "Images audited", "Clean", "The paper's PGD", "Audit"], lines)
 
 
 def authors() -> str:
@@ -92,22 +94,24 @@ def minimum_margin() -> str:
             radius(each),
             each["quick_effort"],
             each["standing"]["quick"],
+            "" if each.get("quick_reliable", True) else "not reliable",
             each["standing"]["Minimum-Margin"],
             f"{each['seconds']['Minimum-Margin'] / each['seconds']['quick']:.1f}x",
         ]
         for each in results("audit").values()
         if "quick" in each["standing"]
     ]
-    totals = [sum(line[column] for line in lines) for column in (3, 4)]
+    totals = [sum(line[column] for line in lines) for column in (3, 5)]
     headers = [
         "Network",
         "Radius",
         "`--effort`",
         "Standing: audit",
+        "Marked",
         "Minimum-Margin",
         "Times as fast",
     ]
-    return table(headers, [*lines, ["All", "", "", *totals, ""]])
+    return table(headers, [*lines, ["All", "", "", totals[0], "", totals[1], ""]])
 
 
 def published() -> str:

@@ -11,16 +11,16 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 WORK=${WORK:-runs/gpu${TOY:+-toy}}
 LIMIT=${LIMIT:-560}
-STAGES=(tests attacks audit omp-train omp-figures wca-train wca-figures vgg16 curves onnx commands)
+STAGES=(tests attacks audit omp-train omp-figures wca-train wca-figures robust vgg16 wide curves onnx commands)
 export OMPCLI_RESULTS=${OMPCLI_RESULTS:-$WORK/results}
 
 if [ -n "${TOY:-}" ]; then
   device=cpu images=4 audited=4 tests="never_waits or pace" robust=authors-resnet20-omp-b-adv
-  short=(--limit 8 --batch-size 4 --epochs 2) some=(--limit 2) only='^(pgd linf|train omp-c)'
+  short=(--limit 8 --batch-size 4 --epochs 2) some=(--limit 2) only='^(pgd linf|train omp-c)' wide=wrn-10-1
 else
   python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU')"
   device=cuda images=10000 audited=1000 tests="cuda or replayed" robust=cifar10-omp-c-adv
-  short=() some=() only=''
+  short=() some=() only='' wide=wrn-28-10
 fi
 
 ompcli() { python -m ompcli "$@" --device $device; }
@@ -38,11 +38,20 @@ stage() {
     attacks)
       table cifar10-omp-c-adv --images $images --only '^(pgd|fgsm) l'
       python benchmarks/training_pgd.py --device $device ${TOY:+--images 4 --rounds 1} ;;
-    audit) python benchmarks/audit.py --only $robust --images $audited --time-autoattack $audited --minimum-margin 0.3 --device $device ;;
+    audit) python benchmarks/audit.py --only $robust --images $audited --time-autoattack $audited --minimum-margin 0.05 --device $device ;;
     omp-train) as_published --arch vgg16 --omp c --adv pgd --out "$WORK/omp" ;;
     omp-figures) both_figures "$WORK/omp" ;;
     wca-train) as_published --arch resnet18 --wca aniso --out "$WORK/wca" ;;
     wca-figures) both_figures "$WORK/wca" ;;
+    robust)
+      [ -n "${TOY:-}" ] || short=(--epochs 100 --batch-size 512 --augment strong-flip)
+      time ompcli train --arch preact-resnet18 --adv auto --adv-steps 2 --beta 6 --awp 0.005 \
+        --resume --out "$WORK/robust" "${short[@]}"
+      ompcli attack "$WORK/robust" --audit 8/255 --limit $audited ;;
+    wide)
+      [ -n "${TOY:-}" ] || short=(--epochs 4 --batch-size 512)
+      ompcli train --arch $wide --adv nfgsm --resume --out "$WORK/wide" "${short[@]}"
+      table "$WORK/wide" --images $audited --only '^(pgd|audit) linf' ;;
     vgg16)
       [ -n "${TOY:-}" ] || short=(--epochs 30 --batch-size 512)
       time ompcli train --arch vgg16 --omp c --resume --out "$WORK/vgg16" "${short[@]}" ;;

@@ -52,7 +52,7 @@ def test_from_photos_to_a_robust_model_and_a_label(cli, cifar):
     (commands,), (code,) = (blocks("docs/your-classifier.md", kind) for kind in ("sh", "python"))
     assert commands in (ROOT / "README.md").read_text("utf-8")
     training, attacking, exporting = commands.splitlines()
-    more = {"train": "--image-size 32", "attack": "--json", "export": "--limit 6"}
+    more = {"train": "--image-size 32 --epochs 10", "attack": "--json", "export": "--limit 6"}
     run_commands(cli, training, more)
     (row,) = run_commands(cli, attacking, more).json["results"]
     assert (row["attack"], row["n"]) == ("audit", 90)

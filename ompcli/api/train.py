@@ -153,7 +153,9 @@ def _fit(
         net = head_of(net)
     trainer = Trainer(net, defence_of(plan.config), recipe, split, device, extra)
     if plan.options["adv"] == "auto" and plan.picks:
-        progress(Note(f"--adv auto chose {command_line('train', [], plan.picks).split(' ', 2)[2]}"))
+        steps = plan.options["adv_steps"] or 1
+        flags = command_line("train", [], plan.picks).removeprefix("ompcli train ")
+        progress(Note(f"--adv auto chose {'N-FGSM' if steps == 1 else 'PGD'}, with {flags}"))
     classes = plan.config.classes
     more = f" and {len(classes) - _CLASSES_SHOWN:,} more" if len(classes) > _CLASSES_SHOWN else ""
     progress(Note(f"{len(classes):,} classes: {', '.join(classes[:_CLASSES_SHOWN])}{more}"))

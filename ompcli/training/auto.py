@@ -32,7 +32,7 @@ def picked_options(
         if "optimiser" in chosen:
             del picks["lr"]
     if options["adv"] == "auto":
-        picks |= {"adv_steps": 1, "weight_average": 0.05, "radius_warmup": 0.5}
+        picks |= {"weight_average": 0.05, "radius_warmup": 0.5}
         picks |= _fine_tuning(len(train)) if is_trained else _from_nothing(options, len(train))
     if "omp_at" in chosen:  # It names a layer of the default network.
         picks.pop("arch", None)
