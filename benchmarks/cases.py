@@ -21,7 +21,8 @@ from ompcli.defences import build_network, defence_of
 from ompcli.store.model import TorchModel
 from ompcli.store.resolve import resolve_any
 from ompcli.store.runtime import OnnxModule
-from ompcli.training.plan import canonical, make_plan
+from ompcli.training.choices import canonical
+from ompcli.training.plan import make_plan
 from ompcli.training.trainer import Trainer
 
 TRAININGS = {

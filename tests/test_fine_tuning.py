@@ -19,8 +19,9 @@ from ompcli.archs.libraries import Foreign, find_foreign
 from ompcli.archs.network import Network
 from ompcli.defences.base import Defence
 from ompcli.training import validation
+from ompcli.training.choices import canonical
 from ompcli.training.optimisers import Optimisers
-from ompcli.training.plan import canonical, make_plan
+from ompcli.training.plan import make_plan
 from ompcli.training.trainer import Trainer
 
 VIT = "timm:test_vit"

@@ -19,8 +19,9 @@ from ompcli.core.specs import Preprocessing
 from ompcli.store.backbone import Backbone, example, replace_head
 from ompcli.store.logits import logits_in
 from ompcli.store.resolve import resolve, resolve_any
+from ompcli.training.choices import canonical
 from ompcli.training.initial import first_network
-from ompcli.training.plan import canonical, make_plan
+from ompcli.training.plan import make_plan
 
 QUICK = {"epochs": 1, "limit": 12, "batch_size": 6, "device": "cpu", "precision": "float32"}
 GREY = example(Preprocessing(channels=1, height=28, width=28))

@@ -22,8 +22,9 @@ from ompcli.defences import build_network
 from ompcli.defences.base import Plain
 from ompcli.store.resolve import resolve
 from ompcli.training.adversary import Adversary
+from ompcli.training.choices import canonical
 from ompcli.training.collapse import has_dropped, is_near_zero
-from ompcli.training.plan import canonical, make_plan
+from ompcli.training.plan import make_plan
 from ompcli.training.recipes import Recipe
 from ompcli.training.trainer import Trainer
 from ompcli.training.validation import Validated

@@ -14,9 +14,10 @@ from ompcli.defences.base import Batch, Defence
 from ompcli.defences.omp import Omp
 from ompcli.store.resolve import resolve
 from ompcli.training import fit
+from ompcli.training.choices import canonical
 from ompcli.training.initial import inherit
 from ompcli.training.muon import Muon, orthogonalised
-from ompcli.training.plan import canonical, make_plan
+from ompcli.training.plan import make_plan
 from ompcli.training.trainer import Trainer
 from ompcli.training.validation import Validated, hold_out
 

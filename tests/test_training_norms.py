@@ -12,7 +12,8 @@ from ompcli.core.cuda_graphs import CudaGraphs
 from ompcli.defences import build_network, defence_of
 from ompcli.defences.base import Batch
 from ompcli.threats import THREATS
-from ompcli.training.plan import canonical, make_plan
+from ompcli.training.choices import canonical
+from ompcli.training.plan import make_plan
 from ompcli.training.trainer import Setting, Trainer
 
 

@@ -26,13 +26,14 @@ from ompcli.store.hand_back import hand_back
 from ompcli.store.model import TorchModel
 from ompcli.store.runs import RECORD, RESULT, is_finished, read_result, remember_run
 from ompcli.store.trainable import check_named
+from ompcli.training.choices import canonical
 from ompcli.training.config_file import read_options
 from ompcli.training.fit import fit
 from ompcli.training.frozen import as_features, head_of
 from ompcli.training.history import CHECKPOINT, History
 from ompcli.training.initial import first_network
 from ompcli.training.places import RUNS, check_unused, holding, new_folder, run_to_resume, starting
-from ompcli.training.plan import Plan, canonical, default_name, make_plan
+from ompcli.training.plan import Plan, default_name, make_plan
 from ompcli.training.trainer import Trainer
 
 _CLASSES_SHOWN = 20

@@ -121,8 +121,11 @@ class Pgd(Attack):
         size, eps = self.spec.step_size, self.spec.eps
         if size is None:
             return "steps that fall from twice the radius"
-        if self.spec.protocol in ("madry", "wca") and size in (eps / 4, eps / 10):
-            return f"steps of a {'quarter' if size == eps / 4 else 'tenth'} of the radius"
+        share, usual = (
+            ("quarter", eps / 4) if self.spec.protocol == "madry" else ("tenth", eps / 10)
+        )
+        if self.spec.protocol in ("madry", "wca") and size == usual:
+            return f"steps of a {share} of the radius"
         return f"steps of {format_radius(size)}"
 
     def _ascend(self, problem: Problem, restart: int) -> tuple[Tensor, Tensor]:

@@ -135,11 +135,11 @@ def _masking(title: str, rows: Sequence[Row]) -> list[str]:
         sentences.append(f"NOT RELIABLE: {title} {why}, so the true figure may be far lower.")
     elif signs and any(row.masked for row in rows):
         sentences.append(f"It still hid {max(row.masked for row in rows):,} of the images.")
-    elif signs:
+    elif signs and any(row.robust_accuracy for row in rows):
         sentences.append(
             "The images left standing were attacked with a gradient that passed the checks."
         )
-    elif rows[0].attack == "audit" and rows[0].stages and rows[0].effort >= 1:
+    elif not signs and rows[0].attack == "audit" and rows[0].stages and rows[0].effort >= 1:
         sentences.append("No sign of masking.")
     return sentences
 
