@@ -157,7 +157,7 @@ def test_iaats_radii_settle_at_each_images_distance_to_the_boundary():
     labels = logits.argmax(1)
     labels[0] = 1 - labels[0]
     data = Batch(images, labels, torch.arange(20), [0], memory=memory)
-    iaat = Iaat(eps, 10, eps / 4, beta=0.5)
+    iaat = Iaat(eps, 10, eps / 4, smoothing=0.5)
     for _ in range(100):
         iaat.loss(net, data)
     distance = logits.diff()[:, 0].abs() / layer.weight.diff(dim=0).abs().sum()

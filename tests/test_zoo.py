@@ -106,7 +106,7 @@ def test_push_pull_and_attack(hub, cli, tiny, monkeypatch):
     assert not any(str(tiny.parent).encode() in content for content in files.values())
     card = ModelCard(files["README.md"].decode())
     assert "My own words." in card.text
-    assert len(card.data.eval_results) == 2
+    assert len(card.data.eval_results) == 3  # clean, PGD and the audit
 
     Path("entries/theirs").mkdir(parents=True)
     entry = {
