@@ -187,6 +187,16 @@ def test_a_collapsed_run_recovers_and_resumes_bit_for_bit(collapsing, monkeypatc
     assert weights("broken") == weights("whole")
 
 
+def test_auto_fits_the_radius_and_yields_to_the_user():
+    def made(**options):
+        return make_plan(canonical({"data": "sample", "limit": 64, "adv": "auto"} | options))
+
+    usual, large, own = made(), made(eps=0.3), made(arch="vgg11", augment="none", eps="l2:0.5")
+    assert (usual.recipe.adversary.steps, usual.recipe.augment) == (1, "strong-flip")
+    assert (large.recipe.adversary.steps, large.recipe.augment) == (4, "crop-flip")
+    assert (own.recipe.adversary.steps, own.recipe.augment, own.config.arch) == (1, "none", "vgg11")
+
+
 def test_what_counts_as_a_collapse():
     def now(score, clean, images=250):
         return Validated(score, clean, images, 0.0, {})

@@ -1,19 +1,24 @@
 """The defaults that depend on the data or on the first weights: above all, those of --adv auto.
 
-docs/training.md has the trials behind these numbers.
+docs/robust-training.md has the trials behind these numbers.
 """
 
 import math
 from typing import Any
 
+import torch
+
 from ompcli.archs.libraries import is_foreign
 from ompcli.core.options import TrainOptions
 from ompcli.data.split import Split
+from ompcli.threats import find_threat
 
 _FROM_SCRATCH = {"optimiser": "adam", "lr": 2e-3, "epochs": 44, "batch_size": 64}
 """For someone else's network with random weights. Muon would need to know its layers."""
 _MANY = 20_000
 """With so many images, a network that a CPU can train underfits, even with plain crops."""
+_LARGE_RADIUS = 12.5 / 255
+"""Per pixel. Above it N-FGSM's noise and a weaker contrast would drown the image."""
 
 
 def picked_options(
@@ -34,9 +39,17 @@ def picked_options(
     if options["adv"] == "auto":
         picks |= {"weight_average": 0.05, "radius_warmup": 0.5}
         picks |= _fine_tuning(len(train)) if is_trained else _from_nothing(options, len(train))
+        if _per_pixel(options, train) > _LARGE_RADIUS:
+            picks |= {"adv_steps": 4, "epochs": max(10, picks["epochs"] // 2)}
+            picks.pop("augment", None)
     if "omp_at" in chosen:  # It names a layer of the default network.
         picks.pop("arch", None)
     return {name: value for name, value in picks.items() if name not in chosen}
+
+
+def _per_pixel(options: TrainOptions, train: Split) -> float:
+    eps = torch.tensor(float(options["eps"] or 0))
+    return find_threat(options["norm"]).per_pixel(train[:1].images(), eps).item()
 
 
 def _fine_tuning(images: int) -> dict[str, Any]:

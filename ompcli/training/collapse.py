@@ -27,10 +27,12 @@ def is_near_zero(clean: float, robust: float, images: int) -> bool:
 
 
 def has_no_robustness(row: Row) -> bool:
-    """Whether a test figure is near zero, or that of a network that always names one class."""
+    """Whether a test figure is near zero, or about what always naming one class would get."""
     right = [each for each in row.per_class if each.clean_accuracy > 0]
     names_one_class = len(right) == 1 < len(row.per_class) and row.n >= 2 * _FEWEST_RIGHT
-    has_none = row.robust_accuracy == 0 and row.n >= _FEWEST_RIGHT
+    robust, chance = row.balanced_robust_accuracy, 1 / max(1, len(row.per_class))
+    is_at_chance = robust < min(1.25 * chance, row.balanced_clean_accuracy / 4)
+    has_none = (robust == 0 or is_at_chance) and row.n >= _FEWEST_RIGHT
     return (
         names_one_class or has_none or is_near_zero(row.clean_accuracy, row.robust_accuracy, row.n)
     )
