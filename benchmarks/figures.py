@@ -8,6 +8,7 @@ A test fails if one is stale.
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -123,16 +124,18 @@ def published() -> str:
 
 
 def masking() -> str:
-    lines = [
-        [
-            name,
-            f"`{each['network']}`, {format_radius(each['eps'])}",
-            f"{100 * each['transfer']:.1f}",
-            f"{100 * each['audit']:.1f}{'' if each['reliable'] else ', not reliable'}",
-        ]
-        for name, each in results("masking").items()
-    ]
-    return table(["Defence", "Around", "By transfer", "Audit"], lines)
+    """A line for each bare network, and one of its own for a defence that the audit misses."""
+    groups = defaultdict(dict)
+    for name, each in results("masking").items():
+        excess = round(100 * (each["audit"] - each["transfer"]), 1)
+        bare = f"`{each['network']}`, {format_radius(each['eps'])}"
+        groups[bare, name if excess > 0 else "", each["reliable"]][name] = excess
+    lines = []
+    for (bare, _, reliable), excesses in groups.items():
+        span = dict.fromkeys(f"{end(excesses.values()):+g}" for end in (min, max))
+        mark = "" if reliable else ", marked not reliable"
+        lines.append([bare, ", ".join(excesses), " to ".join(span) + mark])
+    return table(["Bare network and radius", "Defences", "Audit, less transfer"], lines)
 
 
 def curves() -> str:

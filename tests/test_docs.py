@@ -33,7 +33,7 @@ def run_commands(cli, block, more):
 
 def test_the_python_examples_run(capsys):
     names = {}
-    for page in ("docs/models.md", "docs/audit.md"):
+    for page in ("docs/python.md", "docs/audit.md"):
         (code,) = blocks(page, "python")
         exec(code, names)
     assert any(Path(line).is_file() for line in capsys.readouterr().out.splitlines())
@@ -91,11 +91,17 @@ def test_an_architecture_from_another_package(cli, monkeypatch):
     assert Path("maps.png").is_file()
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_every_link_leads_somewhere():
     links = [
-        page.parent / target
+        (page.parent / file if file else page, anchor)
         for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8"))
     ]
     assert links
-    assert [link for link in links if not link.exists()] == []
+    assert [file for file, _ in links if not file.exists()] == []
+    assert [(file, anchor) for file, anchor in links if anchor and anchor not in anchors(file)] == []
