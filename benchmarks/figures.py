@@ -80,12 +80,11 @@ def audit() -> str:
             f"{seconds['AutoAttack'] / seconds['audit']:.0f}x" if "AutoAttack" in seconds else ""
         )
         name = f"`{each['network']}`{' (tuned on)' if each['tuned'] else ''}"
-        lines.append(
-            [name, radius(each), each["images"], standing["audit"], standing["AutoAttack"], ratio]
-        )
+        counts = [each["images"], standing["audit"], standing["AutoAttack"]]
+        lines.append([name, radius(each), *counts, ratio, each["autoattack_timed_on"] or ""])
     totals = [sum(line[column] for line in lines) for column in (2, 3, 4)]
-    headers = ["Network", "Radius", "Images", "Standing: audit", "AutoAttack", "Times as fast"]
-    return table(headers, [*lines, ["All", "", *totals, ""]])
+    headers = ["Network", "Radius", "Images", "Robust: audit", "AutoAttack", "Speed-up", "Timed on"]
+    return table(headers, [*lines, ["All", "", *totals, "", ""]])
 
 
 def minimum_margin() -> str:
@@ -93,7 +92,6 @@ def minimum_margin() -> str:
         [
             f"`{each['network']}`",
             radius(each),
-            each["quick_effort"],
             each["standing"]["quick"],
             "" if each.get("quick_reliable", True) else "not reliable",
             each["standing"]["Minimum-Margin"],
@@ -102,17 +100,9 @@ def minimum_margin() -> str:
         for each in results("audit").values()
         if "quick" in each["standing"]
     ]
-    totals = [sum(line[column] for line in lines) for column in (3, 5)]
-    headers = [
-        "Network",
-        "Radius",
-        "`--effort`",
-        "Standing: audit",
-        "Marked",
-        "Minimum-Margin",
-        "Times as fast",
-    ]
-    return table(headers, [*lines, ["All", "", "", totals[0], "", totals[1], ""]])
+    totals = [sum(line[column] for line in lines) for column in (2, 4)]
+    headers = ["Network", "Radius", "Robust: audit", "Marked", "Minimum-Margin", "Speed-up"]
+    return table(headers, [*lines, ["All", "", totals[0], "", totals[1], ""]])
 
 
 def published() -> str:
@@ -146,7 +136,63 @@ def curves() -> str:
             f"{gap:+d} at {point}" for gap, point in zip(gaps, each["alone"], strict=True)
         )
         lines.append([f"`{model}`", each["images"], f"{each['ratio']:.1f}x", points])
-    return table(["Model", "Images", "Time", "Images standing, less the radius's own audit"], lines)
+    return table(["Model", "Images", "Time", "Robust images, less those of its own audit"], lines)
+
+
+def paths() -> str:
+    lines = []
+    for each in results("paths").values():
+        gaps = [f"{each['together'][int(k)] - n:+d} on path {k}" for k, n in each["alone"].items()]
+        facts = [f"`{each['model']}`", f"`--{each['attack']}`", each["images"]]
+        lines.append([*facts, f"{each['ratio']:.1f}x", ", ".join(gaps)])
+    headers = ["Model", "Attack", "Images", "Time", "Robust images, less those of its own attack"]
+    return table(headers, lines)
+
+
+def forms() -> str:
+    lines = []
+    for model, each in results("forms").items():
+        source = each["forms"]["torch"]["seconds"]
+        for name, form in each["forms"].items():
+            time = f"{form['seconds'] / source:.1f}x"
+            lines.append([f"`{model}`", name, f"{form['standing']} of {each['images']}", time])
+    return table(["Model", "Form", "Robust", "Time"], lines)
+
+
+def loading() -> str:
+    found = results("loading")
+    source = found["folder"]["seconds"]
+    lines = [
+        [name, f"{each['seconds'] / source:.2f}x", each["peak_mb"], each["peak_mb_at_10x"]]
+        for name, each in found.items()
+    ]
+    return table(["Form", "Time", "Peak memory, MB", "With ten times the images"], lines)
+
+
+def against_peers(work: str) -> list[tuple[list[object], dict, dict]]:
+    """Return the first cells, our result and the fastest peer's, for each such piece of work."""
+    found = [each for each in results("commands").values() if re.match(work, each["work"])]
+    return [
+        ([f"`{each['model']}`", each["work"], each["images"]], each, each["peers"][0])
+        for each in found
+        if each["peers"]
+    ]
+
+
+def attacks() -> str:
+    lines = [
+        [*cells, ours["standing"], f"{peer['standing']}, {peer['name']}", f"{peer['ratio']:.1f}x"]
+        for cells, ours, peer in against_peers("pgd|fgsm")
+    ]
+    return table(["Model", "Attack", "Images", "Robust: ours", "Fastest peer", "Speed-up"], lines)
+
+
+def epochs() -> str:
+    lines = []
+    for cells, ours, _ in against_peers("train"):
+        ratios = {peer["name"]: f"{peer['ratio']:.1f}x" for peer in ours["peers"]}
+        lines.append([*cells, ratios["plain loop"], ratios["channels-last loop"]])
+    return table(["Network of", "Work", "Images", "Plain loop", "In channels-last"], lines)
 
 
 def training_pgd() -> str:
@@ -169,6 +215,11 @@ TABLES: dict[str, Callable[[], str]] = {
         published,
         masking,
         curves,
+        paths,
+        forms,
+        loading,
+        attacks,
+        epochs,
         training_pgd,
     )
 }

@@ -1,4 +1,4 @@
-"""Times the audit of an ONNX file beside that of its torch source, and prints the ratio.
+"""Times the audit of an ONNX file beside that of its torch source.
 
 python benchmarks/forms.py cifar10-plain-adv --limit 200
 python benchmarks/forms.py net.py:build --data cifar10 --eps 2/255 --batch-of-1 --int8
@@ -12,8 +12,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 from onnxruntime import quantization
+from records import record
 
 import ompcli
+from ompcli.core.devices import pick_device
 from ompcli.models.selection import plain_module
 from ompcli.store.resolve import resolve_any
 
@@ -56,18 +58,15 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         files, data = write_files(arguments, Path(scratch))
         options = {"data": data, "device": arguments.device, "path": 0}
-        print(f"{'form':18}{'attack':>10}{'clean':>8}{'robust':>8}{'s':>8}{'ratio':>7}{'CPU':>7}")
-        first = None
+        forms = {}
         for name, model in ({"torch": arguments.model} | files).items():
             ompcli.attack(model, fgsm=arguments.eps, limit=2, **options)  # Pays for the imports.
-            started = time.perf_counter(), time.process_time()
+            started = time.perf_counter()
             result = ompcli.attack(model, audit=arguments.eps, limit=arguments.limit, **options)
-            seconds, cpu = time.perf_counter() - started[0], time.process_time() - started[1]
-            (row,), first = result.results, first or (seconds, cpu)
-            print(
-                f"{name:18}{row.attack:>10}{row.clean_accuracy:8.1%}{row.robust_accuracy:8.1%}"
-                f"{seconds:8.1f}{seconds / first[0]:7.2f}{cpu / first[1]:7.2f}"
-            )
+            seconds, (row,) = round(time.perf_counter() - started, 2), result.results
+            forms[name] = {"seconds": seconds, "standing": round(row.n * row.robust_accuracy)}
+    found = {"images": row.n, "forms": forms}
+    record("forms", arguments.model, found, pick_device(arguments.device))
 
 
 if __name__ == "__main__":

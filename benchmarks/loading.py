@@ -13,7 +13,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
+from records import record
 
 from ompcli.core.specs import Preprocessing
 from ompcli.data import load_split
@@ -45,11 +47,11 @@ def write(root: Path, count: int, side: int) -> None:
     parquet.write_table(table, root / FORMS["Parquet"], use_dictionary=False)
 
 
-def load(data: Path, side: int) -> tuple[float, float, str]:
-    """Return the wall and CPU seconds of loading, and a hash from reading every image back."""
-    wall, cpu = time.perf_counter(), time.process_time()
+def load(data: Path, side: int) -> tuple[float, str]:
+    """Return the seconds of loading, and a hash from reading every image back."""
+    started = time.perf_counter()
     split = load_split(data, "test", inputs=Preprocessing(channels=3, height=side, width=side))
-    return time.perf_counter() - wall, time.process_time() - cpu, split.digest()
+    return time.perf_counter() - started, split.digest()
 
 
 def peak_megabytes(data: Path, side: int) -> float:
@@ -72,18 +74,18 @@ def main() -> None:
         small, large = Path(scratch, "small"), Path(scratch, "large")
         write(small, options.images, options.side)
         write(large, 10 * options.images, options.side)
-        runs: dict[str, list[tuple[float, float, str]]] = {form: [] for form in FORMS}
+        runs: dict[str, list[tuple[float, str]]] = {form: [] for form in FORMS}
         for _ in range(options.rounds):  # They take turns, so that drift slows all alike.
             for form, name in FORMS.items():
                 runs[form].append(load(small / name, options.side))
         if len({digest for each in runs.values() for *_, digest in each}) > 1:
             raise SystemExit("the forms gave different images")
-        print(f"| {options.images:,} images | wall s | CPU s | peak MB | at 10x |")
-        print("|---|--:|--:|--:|--:|")
         for form, name in FORMS.items():
-            wall, cpu = (statistics.median(run[n] for run in runs[form]) for n in (0, 1))
+            seconds = statistics.median(seconds for seconds, _ in runs[form])
             low, high = (in_new_process(root / name, options.side) for root in (small, large))
-            print(f"| {form} | {wall:.2f} | {cpu:.2f} | {low:.0f} | {high:.0f} |")
+            result = {"images": options.images, "seconds": round(seconds, 2)}
+            result |= {"peak_mb": round(low), "peak_mb_at_10x": round(high)}
+            record("loading", form, result, torch.device("cpu"))
 
 
 if __name__ == "__main__":
