@@ -104,4 +104,6 @@ def test_every_link_leads_somewhere():
     ]
     assert links
     assert [file for file, _ in links if not file.exists()] == []
-    assert [(file, anchor) for file, anchor in links if anchor and anchor not in anchors(file)] == []
+    assert [
+        (file, anchor) for file, anchor in links if anchor and anchor not in anchors(file)
+    ] == []

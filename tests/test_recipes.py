@@ -270,3 +270,9 @@ def test_freezing_keeps_every_feature(more, tiny):
         for new, old in zip(layers_of(ours, kind), layers_of(theirs, kind), strict=False):
             torch.testing.assert_close(new.state_dict(), old.state_dict(), rtol=0, atol=0)
     assert result.clean_accuracy[0] > 0.9
+
+
+def test_a_run_named_like_its_architecture_does_not_hide_it():
+    first = ompcli.train(data="sample", arch=SMALL, limit=32, epochs=1, out=SMALL)
+    again = ompcli.train(data="sample", arch=SMALL, limit=32, epochs=1, out="again")
+    assert again.clean_accuracy == first.clean_accuracy

@@ -306,7 +306,26 @@ def test_replayed_steps_are_the_steps_themselves(options):
 
 
 @pytest.mark.parametrize("shape", [(2, 16, 144), (1, 64, 27), (1, 128, 1152)])
-def test_float32_orthogonalises_as_the_plain_steps_do_in_float64(shape):
+@pytest.mark.parametrize(("precision", "error"), [(torch.float32, 1e-3), (torch.bfloat16, 0.06)])
+def test_orthogonalising_applies_the_quintic_to_each_singular_value(shape, precision, error):
+    torch.manual_seed(0)
     matrices = torch.randn(shape) * torch.logspace(-4, 0, shape[1])[:, None]
-    expected = orthogonalised(matrices.double(), torch.float64).float()
-    assert (orthogonalised(matrices, torch.float32) - expected).norm() < 1e-3 * expected.norm()
+    left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
+    values = values / values.norm(dim=1, keepdim=True)
+    for _ in range(4):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    expected = (left * values[:, None]) @ right
+    assert (orthogonalised(matrices, precision) - expected).norm() < error * expected.norm()
+
+
+def test_muon_steps_large_weights_as_it_would_each_alone():
+    start, gradients = torch.randn(3, 4, 2**16, 2, 2), torch.randn(2, 3, 4, 2**16, 2, 2)
+    together, alone = ([torch.nn.Parameter(w.clone()) for w in start] for _ in range(2))
+    optimisers = [Muon(w, torch.tensor(0.1), 0.9, False) for w in (together, *zip(alone))]
+    for step in gradients:
+        for one, other, gradient in zip(together, alone, step, strict=True):
+            one.grad = other.grad = gradient
+        for optimiser in optimisers:
+            optimiser.step()
+    torch.testing.assert_close(together, alone, atol=1e-3, rtol=0)
+    assert not torch.allclose(together[2], start[2], atol=0.01)

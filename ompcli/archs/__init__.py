@@ -19,6 +19,10 @@ Own = Callable[[], Layers]
 """Gives the layers of a network that its config alone does not describe."""
 
 
+def is_our_arch(name: str) -> bool:
+    return name in ARCHS or wide_resnet(name) is not None
+
+
 def find_arch(name: str) -> Arch:
     """Return one of our architectures, or one that an installed package has registered."""
     if built_in := ARCHS.get(name) or wide_resnet(name):

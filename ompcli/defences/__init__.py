@@ -1,8 +1,7 @@
 """The defences, by the name that config.json gives them."""
 
-from ompcli.archs import ARCHS, Own, build_layers, feature_width
+from ompcli.archs import Own, build_layers, feature_width, is_our_arch
 from ompcli.archs.network import Network
-from ompcli.archs.wide_resnet import wide_resnet
 from ompcli.core.entry_points import load_entry_point
 from ompcli.core.errors import InputError
 from ompcli.core.specs import ModelConfig
@@ -63,5 +62,4 @@ def build_network(config: ModelConfig, pretrained: bool = False, own: Own | None
 
 def is_built_in(config: ModelConfig) -> bool:
     """Whether all of the network's code is ompcli's, and none a library's or a plug-in's."""
-    is_ours = config.arch in ARCHS or wide_resnet(config.arch) is not None
-    return is_ours and config.defences.keys() <= {*_COMPOSING, *BASELINES}
+    return is_our_arch(config.arch) and config.defences.keys() <= {*_COMPOSING, *BASELINES}

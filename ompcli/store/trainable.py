@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ompcli.archs import ARCHS
+from ompcli.archs import is_our_arch
 from ompcli.archs.layers import BACKBONE, CLASSIFIER, Layers, layers_of
 from ompcli.core.errors import InputError
 from ompcli.core.options import TrainOptions, flag
@@ -165,7 +165,7 @@ def _whole_arch(arch: str) -> str:
     if form in ("timm folder", "transformers"):
         return f"{prefix}:{_whole_place(place)}"
     path = Path(arch).expanduser()
-    if form != "folder" or arch in ARCHS:
+    if form != "folder" or is_our_arch(arch):
         return arch
     if path.is_file() and path.suffix and path.name != CONFIG:
         raise InputError(f"{arch} holds no class: give --arch file.py:Class --weights {arch}")

@@ -5,6 +5,7 @@ torch's own takes matrices one at a time, at a rate that a CUDA graph cannot cha
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
 _STEPS = 4
 _TINY = 1e-20
+_CPU_PART = 2**21
+"""The weights that a CPU steps at once. Larger temporaries are mapped afresh, page by page."""
 
 
 class Muon(torch.optim.Optimizer):
@@ -32,22 +35,27 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            # Views in the order of channels-last memory, which are stacked and written at once.
-            views = [weight.permute(0, 2, 3, 1) for weight in group["params"]]
-            weights = torch.stack(views).flatten(2)
-            gradients = torch.stack([w.grad.permute(0, 2, 3, 1) for w in group["params"]]).flatten(
-                2
-            )
-            state = self.state[group["params"][0]]
+            alike = group["params"]
+            first, state = alike[0], self.state[alike[0]]
             if not state:
-                state["momentum"] = torch.zeros_like(gradients)
-            state["momentum"].lerp_(gradients, 1 - self._momentum)
-            ahead = gradients.lerp_(state["momentum"], self._momentum)
-            update = orthogonalised(ahead, self._precision).float()
-            length = _length(weights)
-            weights.addcmul_(update, group["lr"] * length / _length(update), value=-1)
-            weights *= length / _length(weights)
-            torch._foreach_copy_(views, weights.view(-1, *views[0].shape).unbind())
+                state["momentum"] = first.new_zeros(len(alike), len(first), first[0].numel())
+            size = max(1, _CPU_PART // first.numel()) if first.is_cpu else len(alike)
+            for start in range(0, len(alike), size):
+                part = slice(start, start + size)
+                self._rotate(alike[part], state["momentum"][part], group["lr"])
+
+    def _rotate(self, alike: Sequence[Tensor], momentum: Tensor, lr: Tensor) -> None:
+        # Views in the order of channels-last memory, which are stacked and written at once.
+        views = [weight.permute(0, 2, 3, 1) for weight in alike]
+        weights = torch.stack(views).flatten(2)
+        gradients = torch.stack([cast(Tensor, w.grad).permute(0, 2, 3, 1) for w in alike])
+        gradients = gradients.flatten(2)
+        momentum.lerp_(gradients, 1 - self._momentum)
+        update = orthogonalised(gradients.lerp_(momentum, self._momentum), self._precision).float()
+        length = _length(weights)
+        weights.addcmul_(update, lr * length / _length(update), value=-1)
+        weights *= length / _length(weights)
+        torch._foreach_copy_(views, weights.view(-1, *views[0].shape).unbind())
 
 
 def orthogonalised(matrices: Tensor, precision: torch.dtype) -> Tensor:
@@ -55,17 +63,17 @@ def orthogonalised(matrices: Tensor, precision: torch.dtype) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT, precision).mT
     x = (matrices / _length(matrices)).to(precision)
-    if precision == torch.float32:
-        return _all_steps(x @ x.mT) @ x
-    for _ in range(_STEPS):  # bfloat16 is too coarse to carry the Gram matrix from step to step.
-        x = x.baddbmm(_higher_terms(x @ x.mT), x, beta=_LINEAR)
+    # bfloat16 is too coarse to carry the Gram matrix through more than two steps.
+    at_once = _STEPS if precision == torch.float32 else 2
+    for _ in range(_STEPS // at_once):
+        x = _product_of_steps(x @ x.mT, at_once) @ x
     return x
 
 
-def _all_steps(gram: Tensor) -> Tensor:
+def _product_of_steps(gram: Tensor, steps: int) -> Tensor:
     """Return the product of the steps' factors, which are square: far less work than wide ones."""
     product = factor = _factor(gram)
-    for _ in range(_STEPS - 1):
+    for _ in range(steps - 1):
         gram = factor @ gram @ factor
         factor = _factor(gram)
         product = factor @ product
@@ -73,11 +81,9 @@ def _all_steps(gram: Tensor) -> Tensor:
 
 
 def _factor(gram: Tensor) -> Tensor:
-    return _higher_terms(gram) + _LINEAR * torch.eye(gram.shape[1], device=gram.device)
-
-
-def _higher_terms(gram: Tensor) -> Tensor:
-    return gram.baddbmm(gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+    factor = gram.baddbmm(gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+    factor.diagonal(dim1=1, dim2=2).add_(_LINEAR)
+    return factor
 
 
 def _length(matrices: Tensor) -> Tensor:
