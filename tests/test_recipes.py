@@ -276,3 +276,12 @@ def test_a_run_named_like_its_architecture_does_not_hide_it():
     first = ompcli.train(data="sample", arch=SMALL, limit=32, epochs=1, out=SMALL)
     again = ompcli.train(data="sample", arch=SMALL, limit=32, epochs=1, out="again")
     assert again.clean_accuracy == first.clean_accuracy
+
+
+def test_an_epoch_below_the_full_radius_says_so(cli):
+    done = cli(
+        f"train --data sample --arch {SMALL} --limit 32 --epochs 2 --adv auto --radius-warmup 1"
+    )
+    first, second = (line for line in done.out.splitlines() if line.startswith("epoch"))
+    assert "at 50% of --eps" in first
+    assert "--eps" not in second

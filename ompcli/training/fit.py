@@ -58,7 +58,7 @@ def fit(
                 line |= (now.figures if now else {}) | trainer.defence.measure(net)
                 weights = copy.deepcopy(net.state_dict())
             history.metrics.append(line := line | {"seconds": time.perf_counter() - started})
-            notes = [Note(_describe(line, recipe.epochs))]
+            notes = [Note(_describe(line, recipe.epochs, recipe.radius_share(epoch)))]
             if not (now and recover_if_collapsed(trainer, history, now, epoch, notes.append)):
                 _keep_if_good(trainer, history, now, weights, epoch)
             log(line)
@@ -92,9 +92,11 @@ def _keep_if_good(
         history.kept_weights = weights
 
 
-def _describe(line: dict[str, float], epochs: int) -> str:
+def _describe(line: dict[str, float], epochs: int, radius_share: float) -> str:
     parts = [f"epoch {line['epoch']:>{len(str(epochs))}}/{epochs}", f"loss {line['loss']:.3f}"]
     parts += [f"{label} {line[key]:.1%}" for key, label in _LABELS.items() if key in line]
+    if "radius" in line and radius_share < 1:
+        parts[-1] += f" at {radius_share:.0%} of --eps"
     if left := round((epochs - line["epoch"]) * line["seconds"]):
         parts.append(f"{timedelta(seconds=left)} left")
     return "  ".join(parts)
