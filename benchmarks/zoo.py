@@ -18,7 +18,7 @@ from ompcli.store.resolve import resolve
 from ompcli.store.zoo import CARD, CONFIG, ENTRY, WEIGHTS
 
 ZOO = Path(__file__).parents[1] / "zoo"
-CHECKED, EVERY_PATH = 32, 1000
+CHECKED, EVERY_PATH = 32, 200
 
 
 def figures(name: str, **options: object) -> list[Measurement]:
@@ -66,7 +66,7 @@ def main() -> None:
                 (folder / WEIGHTS).stat().st_size,
             )
             if model.paths:
-                entry.measured += figures(name, fgsm="0") + figures(
+                entry.measured += figures(name, fgsm="0", limit=options.images) + figures(
                     name, audit="8/255", limit=EVERY_PATH
                 )
         if options.unbundled:
