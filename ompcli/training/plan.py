@@ -87,7 +87,7 @@ def make_plan(chosen: dict[str, Any], values: dict[str, Any] | None = None) -> P
     # Such a run reads its data as it began to. Every later one has settled --pixel-max.
     format_2 = values is not None and "pixel_max" not in values
     is_new = values is None
-    values = settled(chosen) if values is None else settled(given(values)) | values
+    values = settled(chosen | given(values or {})) | (values or {})
     options = complete(TrainOptions, values)
     data, seed = values["data"], options["seed"]
     init = resolve(options["init"]) if options["init"] else None
