@@ -9,6 +9,7 @@ import torch
 import ompcli
 from helpers import save_model, write_npz
 from ompcli.api import closing
+from ompcli.attacks.planning import plan_attacks
 from ompcli.cli import main
 
 
@@ -26,6 +27,7 @@ def short_closing_audit():
     """The hundred runs of these tests would spend minutes on the audits that they end with."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(closing, "_MOST_AUDITED", 1)
+        patch.setattr(closing, "plan_attacks", lambda given: plan_attacks(given | {"effort": 0.02}))
         yield
 
 

@@ -16,6 +16,7 @@ import ompcli
 from helpers import config, sample, save_model, stop_after, weights, write_npz
 from ompcli.api import closing
 from ompcli.archs.layers import layers_of
+from ompcli.attacks.planning import plan_attacks
 from ompcli.core.progress import Note
 from ompcli.data import augment
 from ompcli.defences import build_network
@@ -172,6 +173,7 @@ def collapsing(monkeypatch):
 
 def test_a_collapsed_run_recovers_and_resumes_bit_for_bit(collapsing, monkeypatch):
     monkeypatch.setattr(closing, "_MOST_AUDITED", 30)
+    monkeypatch.setattr(closing, "plan_attacks", plan_attacks)
     options = collapsing | {"epochs": 6, "batch_size": 32, "weight_average": 0.05, "device": "cpu"}
     notes = []
     result = ompcli.train(out="whole", progress=notes.append, **options)
