@@ -28,6 +28,8 @@ from ompcli.store.folder import save_folder
 from ompcli.threats import THREATS
 
 OMP, WCA = "sample-omp-c", "sample-wca"
+SMALL = "wrn-10-1-s2"
+"""The quickest network to train, for tests that any network would serve."""
 SLOW = pytest.mark.skipif(not os.environ.get("OMPCLI_SLOW"), reason="slow: set OMPCLI_SLOW=1")
 NETWORK = pytest.mark.skipif(
     not os.environ.get("OMPCLI_NETWORK"), reason="needs the Hub: set OMPCLI_NETWORK=1"

@@ -10,7 +10,7 @@ from torch import distributions
 from torch.nn import functional
 
 import ompcli
-from helpers import config, linear, stop_after, warmed, weights
+from helpers import SMALL, config, linear, stop_after, warmed, weights
 from ompcli.archs.layers import layers_of
 from ompcli.archs.network import Network
 from ompcli.defences import build_network, defence_of
@@ -172,6 +172,7 @@ def test_a_rival_learns_resumes_and_exports(rival, tiny, device, monkeypatch):
     monkeypatch.setattr("ompcli.models.random._COMPARING_DRAWS", 2)
     options = rival | {
         "data": tiny,
+        "arch": SMALL,
         "limit": 24,
         "epochs": 4,
         "batch_size": 6,

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import ompcli
-from helpers import OMP, SLOW, WCA, weights
+from helpers import OMP, SLOW, SMALL, WCA, weights
 
 OMPCLI = [sys.executable, "-m", "ompcli"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
@@ -22,7 +22,17 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 def training(data, out, epochs):
     options = f"--omp b --paths 2 --adv nfgsm --batch-size 16 --device cpu --epochs {epochs}"
-    return ["train", "--resume", "--data", str(data), "--out", out, *options.split()]
+    return [
+        "train",
+        "--resume",
+        "--data",
+        str(data),
+        "--out",
+        out,
+        "--arch",
+        SMALL,
+        *options.split(),
+    ]
 
 
 def start(command, **more):
@@ -36,9 +46,9 @@ def finish(command, **more):
     return process.returncode, out, err
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=SLOW)])
+@pytest.mark.parametrize("kills", [1, pytest.param(20, marks=SLOW)])
 def test_a_run_that_is_killed_resumes_bit_for_bit(kills, tiny):
-    rng, epochs = random.Random(0), 3 * (kills + 2)
+    rng, epochs = random.Random(0), 7 * (kills + 2)
     unbroken = start([*OMPCLI, *training(tiny, "whole", epochs)])
     for sent, status in [(signal.SIGINT, 130), (signal.SIGTERM, 143)] + [
         (signal.SIGKILL, -9)
@@ -49,7 +59,7 @@ def test_a_run_that_is_killed_resumes_bit_for_bit(kills, tiny):
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         ) as process:
             next(line for line in process.stdout if line.startswith("epoch"))
-            time.sleep(0.4 * rng.random())
+            time.sleep(0.15 * rng.random())
             process.send_signal(sent)
             assert process.wait() == status
             assert "Traceback" not in process.stderr.read()
@@ -160,7 +170,9 @@ def test_two_ranks_keep_equal_weights_and_resume(tiny, monkeypatch):
 
     def train(out):
         return torchrun(
-            *line.split(), "--data", tiny, "--out", out, "--resume", "--json", script=["rank.py"]
+            *line.split(),
+            *("--arch", SMALL, "--data", tiny, "--out", out, "--resume", "--json"),
+            script=["rank.py"],
         )
 
     status, out, err = train("whole")

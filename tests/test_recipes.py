@@ -13,7 +13,7 @@ from torch.nn import functional
 from torchvision.transforms.v2 import functional as transforms
 
 import ompcli
-from helpers import config, sample, save_model, stop_after, weights, write_npz
+from helpers import SMALL, config, sample, save_model, stop_after, weights, write_npz
 from ompcli.api import closing
 from ompcli.archs.layers import layers_of
 from ompcli.attacks.planning import plan_attacks
@@ -30,7 +30,6 @@ from ompcli.training.recipes import Recipe
 from ompcli.training.trainer import Trainer
 from ompcli.training.validation import Validated
 
-SMALL = "wrn-10-1-s2"
 CPU = torch.device("cpu")
 
 

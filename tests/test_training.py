@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import ompcli
-from helpers import OMP, config, sample, stop_after, warmed, weights, write_npz
+from helpers import OMP, SMALL, config, sample, stop_after, warmed, weights, write_npz
 from ompcli.archs.layers import Paths
 from ompcli.archs.network import Network
 from ompcli.defences import build_network, defence_of
@@ -87,10 +87,17 @@ def test_the_fast_adversaries_reach(adv, reach):
 @pytest.mark.parametrize(
     "options",
     [
-        {"omp": "b", "paths": 3},
+        {"omp": "b", "paths": 3, "arch": SMALL},
         {"omp": "c", "adv": "nfgsm", "finish": "pgd", "adv_steps": 2},
-        {"omp": "b", "paths": 2, "all_paths": True, "adv": "nfgsm", "optimiser": "sgd"},
-        {"wca": "iso", "omp": "a", "paths": 2, "adv": "nfgsm"},
+        {
+            "omp": "b",
+            "paths": 2,
+            "all_paths": True,
+            "adv": "nfgsm",
+            "optimiser": "sgd",
+            "arch": SMALL,
+        },
+        {"wca": "iso", "omp": "a", "paths": 2, "adv": "nfgsm", "arch": SMALL},
         {"wca": "aniso", "recipe": "paper", "lr": 0.003},
     ],
 )
@@ -134,7 +141,7 @@ def test_a_wide_layers_penalty_does_not_diverge(tiny):
 
 def test_a_resumed_run_is_the_unbroken_one(tiny):
     options = {"data": tiny, "omp": "b", "paths": 4, "wca": "aniso", "adv": "nfgsm", "epochs": 3}
-    options |= {"batch_size": 16, "device": "cpu"}
+    options |= {"arch": SMALL, "batch_size": 16, "device": "cpu"}
     whole = ompcli.train(**options)
     with pytest.raises(KeyboardInterrupt):
         ompcli.train(out="broken", resume=True, progress=stop_after(1), **options)

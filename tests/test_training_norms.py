@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ompcli
-from helpers import config, warmed
+from helpers import SMALL, config, warmed
 from ompcli.core.cuda_graphs import CudaGraphs
 from ompcli.defences import build_network, defence_of
 from ompcli.defences.base import Batch
@@ -33,7 +33,9 @@ def test_the_adversary_fills_the_ball_of_its_norm(adv, options, norm, eps):
 
 
 def test_a_run_in_l2_is_measured_and_described_in_l2(tiny):
-    result = ompcli.train(data=tiny, adv="nfgsm", eps="l2:1", epochs=6, batch_size=8, lr=0.02)
+    result = ompcli.train(
+        data=tiny, arch=SMALL, adv="nfgsm", eps="l2:1", epochs=6, batch_size=8, lr=0.02
+    )
     assert (result.pgd.norm, result.pgd.eps) == ("l2", 1)
     assert result.pgd.robust_accuracy > 0.8
     assert "L2 1.0" in (result.run / "README.md").read_text()

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import ModelCard, constants, file_download
 
 import ompcli
-from helpers import NETWORK, OMP, WCA
+from helpers import NETWORK, OMP, SLOW, WCA
 from loopback import Hub
 from ompcli.store.zoo import zoo_folders
 
@@ -80,17 +80,17 @@ def test_the_authors_entries_are_pinned_as_published(authors):
 
 
 @pytest.mark.parametrize("entry", BUNDLED, ids=lambda entry: entry.name)
-def test_a_slice_of_an_entrys_figures(entry, cli, request):
+@pytest.mark.parametrize("attack", ["clean", "pgd", pytest.param("audit", marks=SLOW)])
+def test_a_slice_of_an_entrys_figures(entry, attack, cli, request):
+    """test_verdicts.py holds the audit of bundled models to AutoAttack's verdicts in every run."""
     if entry.data == "cifar10":
         request.getfixturevalue("cifar")
-    assert {figure.attack for figure in entry.checks} == {"clean", "pgd", "audit"}
-    for figure in entry.checks:
-        (row,) = cli("", *shlex.split(figure.command)[1:], "--json").json["results"]
-        found = row["clean_accuracy" if figure.attack == "clean" else "robust_accuracy"]
-        # Another machine's rounding may turn one image under attack.
-        assert found == pytest.approx(
-            figure.accuracy, abs=(0.3 if figure.attack == "clean" else 1.1) / figure.n
-        )
+    (figure,) = (figure for figure in entry.checks if figure.attack == attack)
+    (row,) = cli("", *shlex.split(figure.command)[1:], "--json").json["results"]
+    found = row["clean_accuracy" if attack == "clean" else "robust_accuracy"]
+    # Another machine's rounding may turn one image under attack.
+    slack = (0.3 if attack == "clean" else 1.1) / figure.n
+    assert found == pytest.approx(figure.accuracy, abs=slack)
 
 
 def test_push_pull_and_attack(hub, cli, tiny, monkeypatch):
