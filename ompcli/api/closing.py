@@ -21,8 +21,8 @@ from ompcli.training.history import History
 from ompcli.training.plan import Plan
 
 _MOST_AUDITED, _FEWEST_AUDITED = 200, 50
-_AUDIT_COST = 40
-"""Between those, one image is audited for every so many that were trained on."""
+_AUDIT_COST = 160
+"""Between those, one image is audited for so many trained on: about a quarter of the run's time."""
 _RANDOM_COST = 20
 """How many times dearer the audit is where each draw of a model is a pass of its own."""
 
