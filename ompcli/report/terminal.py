@@ -4,6 +4,7 @@ import statistics
 from functools import singledispatch
 
 from rich import box
+from rich import filesize
 from rich.console import Group, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -117,6 +118,11 @@ def _train(result: TrainResult) -> RenderableType:
             caveat(row.reliable, row.is_black_box) or f"95% interval {interval(row.interval)}",
         )
     lines = measure_lines(result.measures)
+    if (audit := result.audit) and audit.n < pgd.n:
+        lines.append(
+            f"On the {audit.n} audited images, clean accuracy is {audit.clean_accuracy:.1%}. "
+            "ompcli attack --audit takes them all."
+        )
     if pgd.unbalanced:
         lines.append(
             f"The classes are unbalanced: the largest holds {pgd.majority_share:.1%}. Balanced "
@@ -143,7 +149,7 @@ def _train(result: TrainResult) -> RenderableType:
 def _export(result: ExportResult) -> RenderableType:
     images = f"{result.data} test images" if result.data else "images of seeded noise"
     lines = [
-        f"Wrote {result.file} ({result.bytes / 1e6:.1f} MB)",
+        f"Wrote {result.file} ({filesize.decimal(result.bytes)})",
         *_GRAPHS[result.graph],
         f"Checked on {result.provider} with {result.n:,} {images}",
         *_left_out(result.left_out),
