@@ -1,6 +1,6 @@
 """Measures zoo entries, and writes their entry.json and cards.
 
-python benchmarks/zoo.py cifar10-omp-c --run runs/cifar10-resnet20-omp-c
+python benchmarks/zoo.py cifar10-omp-c --run runs/cifar10-resnet20-omp-c --images 1000
 python benchmarks/zoo.py authors-resnet20 --images 1000
 """
 
@@ -18,7 +18,7 @@ from ompcli.store.resolve import resolve
 from ompcli.store.zoo import CARD, CONFIG, ENTRY, WEIGHTS
 
 ZOO = Path(__file__).parents[1] / "zoo"
-CHECKED, EVERY_PATH = 32, 200
+CHECKED = 32
 
 
 def figures(name: str, **options: object) -> list[Measurement]:
@@ -66,9 +66,7 @@ def main() -> None:
                 (folder / WEIGHTS).stat().st_size,
             )
             if model.paths:
-                entry.measured += figures(name, fgsm="0", limit=options.images) + figures(
-                    name, audit="8/255", limit=EVERY_PATH
-                )
+                entry.measured += figures(name, fgsm="0")
         if options.unbundled:
             (folder / CONFIG).unlink()
             (folder / WEIGHTS).unlink()

@@ -3,8 +3,7 @@
 import statistics
 from functools import singledispatch
 
-from rich import box
-from rich import filesize
+from rich import box, filesize
 from rich.console import Group, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
