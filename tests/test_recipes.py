@@ -196,6 +196,7 @@ def test_auto_fits_the_radius_and_yields_to_the_user():
     assert (usual.recipe.adversary.steps, usual.recipe.augment) == (1, "strong-flip")
     assert (large.recipe.adversary.steps, large.recipe.augment) == (4, "crop-flip")
     assert (own.recipe.adversary.steps, own.recipe.augment, own.config.arch) == (1, "none", "vgg11")
+    assert (usual.recipe.awp, large.recipe.awp, made(awp=0).recipe.awp) == (0.005, 0, 0)
 
 
 def test_what_counts_as_a_collapse():

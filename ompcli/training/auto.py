@@ -42,6 +42,7 @@ def picked_options(
         if _per_pixel(options, train) > _LARGE_RADIUS:
             picks |= {"adv_steps": 4, "epochs": max(10, picks["epochs"] // 2)}
             picks.pop("augment", None)
+            picks.pop("awp", None)
     if "omp_at" in chosen:  # It names a layer of the default network.
         picks.pop("arch", None)
     return {name: value for name, value in picks.items() if name not in chosen}
@@ -57,9 +58,10 @@ def _fine_tuning(images: int) -> dict[str, Any]:
 
 
 def _from_nothing(options: TrainOptions, images: int) -> dict[str, Any]:
-    """The fewer the images, the more epochs, and the more it pays to vary them."""
-    epochs = min(150, max(30, round(100 * math.sqrt(5000 / images))))
+    """The fewer the images, the more epochs, and the more it pays to keep from overfitting."""
+    epochs = min(150, max(30, round(110 * math.sqrt(5000 / images))))
     if images >= _MANY:
         return {"arch": "wrn-16-4-s2", "epochs": epochs}
     augment = "strong-flip" if options["augment"] == "crop-flip" else "strong"
-    return {"arch": "wrn-10-3-s2", "epochs": epochs, "batch_size": 64, "augment": augment}
+    against_overfitting = {"augment": augment, "awp": 0.005}
+    return {"arch": "wrn-10-3-s2", "epochs": epochs, "batch_size": 64} | against_overfitting
