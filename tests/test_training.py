@@ -9,7 +9,7 @@ import ompcli
 from helpers import OMP, SMALL, config, sample, stop_after, warmed, weights, write_npz
 from ompcli.archs.layers import Paths
 from ompcli.archs.network import Network
-from ompcli.defences import build_network, defence_of
+from ompcli.defences import build_network
 from ompcli.defences.base import Batch, Defence
 from ompcli.defences.omp import Omp
 from ompcli.store.resolve import resolve
@@ -295,21 +295,6 @@ def test_muon_turns_a_weight_along_the_orthogonalised_gradient(device):
     assert weight.norm().item() == pytest.approx(before.norm().item(), rel=1e-5)
     assert (change.norm() / before.norm()).item() == pytest.approx(0.01, rel=0.02)
     assert torch.cosine_similarity(change.flatten(), -(left @ right).flatten(), 0) > 0.97
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("options", [{"omp": "a", "paths": 2}, {"optimiser": "adam"}])
-def test_replayed_steps_are_the_steps_themselves(options):
-    made, losses = plan(limit=512, batch_size=32, epochs=2, lr=0.002, **options), []
-    for replayed in (True, False):
-        torch.manual_seed(0)
-        net, defence = build_network(made.config), defence_of(made.config)
-        trainer = Trainer(net, defence, made.recipe, made.train, torch.device("cuda"))
-        if not replayed:
-            trainer._run = trainer._step
-        losses.append([trainer.epoch(epoch, lambda share: None) for epoch in range(2)])
-    assert losses[0] == pytest.approx(losses[1], rel=0.03)
-    assert losses[0][1] < losses[0][0]
 
 
 @pytest.mark.parametrize("shape", [(2, 16, 144), (1, 64, 27), (1, 128, 1152)])

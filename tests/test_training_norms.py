@@ -1,6 +1,6 @@
 """Adversarial training in other norms, and what a GPU needs of a training step."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -8,6 +8,7 @@ import torch
 
 import ompcli
 from helpers import SMALL, config, warmed
+from ompcli.core import cuda_graphs
 from ompcli.core.cuda_graphs import CudaGraphs
 from ompcli.defences import build_network, defence_of
 from ompcli.defences.base import Batch
@@ -60,15 +61,10 @@ def test_the_papers_headline_steps_never_wait_for_the_device(options):
 
 
 def test_a_step_that_cannot_be_captured_goes_on_in_plain_calls(monkeypatch):
-    @contextmanager
-    def failing(*_, **__):
-        yield
-        raise RuntimeError("operation not permitted when stream is capturing")
-
-    for name in ("Stream", "CUDAGraph", "current_stream", "set_stream", "stream"):
-        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
-    monkeypatch.setattr(torch.cuda, "graph", failing)
+    failure = RuntimeError("operation not permitted when stream is capturing")
+    monkeypatch.setattr(cuda_graphs, "rehearse", lambda work: (work(), False))
+    monkeypatch.setattr(cuda_graphs, "capture", mock.Mock(side_effect=failure))
     resets = []
-    run = CudaGraphs(lambda setting, x: setting * x, torch.device("cpu"), lambda: resets.append(1))
+    run = CudaGraphs(lambda setting, x: setting * x, lambda: resets.append(1))
     assert [run(2, torch.tensor(float(n))).item() for n in range(8)] == list(range(0, 16, 2))
     assert resets == [1]

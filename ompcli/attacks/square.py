@@ -35,7 +35,7 @@ def square(
     channels, height, width = problem.clean.shape[1:]
 
     def scored(part: Problem, points: Tensor) -> tuple[Tensor, Tensor]:
-        logits = model.logits(part.as_scored(points))
+        logits = model.logits(part.as_scored(points), searching=True)
         return (
             criterion.score(model, logits, part.labels),
             criterion.is_met(model, logits, part.labels),

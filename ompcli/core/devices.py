@@ -14,6 +14,8 @@ from ompcli.core.errors import InputError, unknown
 # torch 2.9.0 warns of the older TF32 switches, which `exact_float32` must set too.
 warnings.filterwarnings("ignore", "Please use the new API settings to control TF32")
 
+_HALVINGS = (0, 1, 2, 3, 5, 7)
+
 with_gradients = torch.inference_mode(False)
 """Decorates a public function. In its caller's inference mode, no attack would have a gradient."""
 
@@ -107,13 +109,14 @@ def batch_size_for(device: torch.device, shape: tuple[int, ...], width: int | No
     """
     pixels = shape[-2] * shape[-1]
     if device.type == "cuda":
-        return min(4096, max(4, 2 ** (2**23 // pixels).bit_length() // 2))
+        fitting = 2**27 // (max(16, width or 16) * pixels)
+        return min(4096, max(4, 2 ** fitting.bit_length() // 2))
     return max(4, 2**21 // ((width or 32) * pixels))
 
 
 def padded_size(count: int, full: int) -> int:
-    """Return the size that a GPU runs a batch at: a full batch, or a half, quarter or eighth.
+    """Return the size that a GPU runs a batch at: a full batch, or one of five fractions of it.
 
     cuDNN plans each new shape for longer than it then computes, and a CUDA graph has one shape.
     """
-    return min((size for size in (full >> n for n in range(4)) if size >= count), default=count)
+    return min((size for size in (full >> n for n in _HALVINGS) if size >= count), default=count)

@@ -1,6 +1,6 @@
 """What a defence may change, and what it gets when it changes nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
@@ -42,6 +42,8 @@ class Batch:
     """A penalty that curves more sharply than this would make the optimiser overshoot."""
     true_labels: Tensor | None = None
     """The labels that the loss takes, if an adversary is given others."""
+    forward: Callable[[Tensor, Sequence[int]], Tensor] | None = None
+    """A compiled form of the network's forward pass."""
 
     def logits(self, net: Network, images: Tensor, paths: Sequence[int] | None = None) -> Tensor:
         """Return [paths, batch, classes], for `paths` or else for all of the step's paths.
@@ -51,7 +53,7 @@ class Batch:
         with mixed_precision(images.device, self.bfloat16):
             if self.split_across_paths:
                 return net.split_across_paths(images, self.paths)
-            return net(images, self.paths if paths is None else paths)
+            return (self.forward or net)(images, self.paths if paths is None else paths)
 
     def cross_entropy(self, logits: Tensor) -> Tensor:
         """Return the mean over paths and images (the OMP paper's A.1)."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import ClassVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from ompcli.core.devices import batch_size_for, exact_float32, mixed_precision, padded_size, precise
 from ompcli.core.draws import Draws
 from ompcli.models.logits import LARGEST, is_right, margin, split_logits
+from ompcli.models.replay import Replay
 
 
 @dataclass(eq=False)
@@ -36,6 +38,8 @@ class AttackedModel:
     """Whether an image's answer depends on the others in its batch. It is then scored alone."""
     users_code: bool = False
     """Whether the module is someone else's, whose code may change between two runs."""
+    replays: bool = False
+    """Whether a GPU may replay the passes of an attack's search as CUDA graphs."""
 
     is_noisy: ClassVar[bool] = False
     """Whether its answers vary from query to query."""
@@ -53,13 +57,18 @@ class AttackedModel:
 
     def forward(self, images: Tensor, bfloat16: bool = False) -> Tensor:
         """Return the logits that an attack differentiates, for one batch."""
-        return self._run(images, bfloat16)
+        return self._run(images, bfloat16, searching=True)
 
-    def logits(self, images: Tensor) -> Tensor:
-        """Return the logits that count: in float32, for any number of images."""
+    def logits(self, images: Tensor, *, searching: bool = False) -> Tensor:
+        """Return the logits that count: in float32, for any number of images.
+
+        They come from the module's own code, and from a replay only for an attack's search.
+        """
         size = 1 if self.batch_dependent else AttackedModel.batch_for(self, images)
         with torch.no_grad(), exact_float32():
-            return torch.cat([self._run(batch, bfloat16=False) for batch in images.split(size)], 1)
+            return torch.cat(
+                [self._run(batch, False, searching) for batch in images.split(size)], 1
+            )
 
     def query(self, images: Tensor) -> Tensor:
         """Return what one query gives: each member's logits, with a fresh draw of any noise."""
@@ -102,15 +111,28 @@ class AttackedModel:
         wrong = ~is_right(logits, labels)
         return (true[..., None] - others).masked_fill(wrong[..., None], torch.inf)
 
-    def _run(self, images: Tensor, bfloat16: bool) -> Tensor:
-        count = len(images)
+    def _run(self, images: Tensor, bfloat16: bool, searching: bool = False) -> Tensor:
+        count, is_small = len(images), False
         if self.device.type == "cuda" and not self.batch_dependent:
-            extra = padded_size(count, AttackedModel.batch_for(self, images)) - count
-            images = torch.cat([images, images[:1].detach().expand(extra, -1, -1, -1)])
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        with mixed_precision(self.device, bfloat16):
-            # A copy, since a module may normalise its input in place.
-            logits = self.module(images.clone(memory_format=layout)).float()
+            if extra := padded_size(count, AttackedModel.batch_for(self, images)) - count:
+                images = torch.cat([images, images[:1].detach().expand(extra, -1, -1, -1)])
+            # A larger batch keeps the GPU busy anyway, and its graph would hold much memory.
+            is_small = 4 * len(images) <= batch_size_for(self.device, images.shape, self.width)
+        if searching and is_small and self.replays:
+            logits = self._replay(images, bfloat16)
+        else:
+            logits = _call(self.module, self.channels_last, images, bfloat16)
         if self.probabilities:
             logits = logits.clamp_min(torch.finfo(torch.float32).tiny).log()
         return (logits if logits.ndim == 3 else logits[None])[:, :count].clamp(-LARGEST, LARGEST)
+
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay(partial(_call, self.module, self.channels_last))
+
+
+def _call(module: nn.Module, channels_last: bool, images: Tensor, bfloat16: bool) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    with mixed_precision(images.device, bfloat16):
+        # A copy, since a module may normalise its input in place.
+        return module(images.clone(memory_format=layout)).float()

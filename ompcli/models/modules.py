@@ -80,6 +80,7 @@ def from_module(
         model.module = _Detached(plain)
     model = observed(faster(model, images) if is_copy else model, images)
     model.autocast = has_bfloat16(device) and bears_bfloat16(model, images)
+    model.replays = is_copy and not model.is_random
     return model
 
 

@@ -30,7 +30,7 @@ class RandomModel(AttackedModel):
     def forward(self, images: Tensor, bfloat16: bool = False) -> Tensor:
         return self._repeated(images, bfloat16, self.eot_draws)
 
-    def logits(self, images: Tensor) -> Tensor:
+    def logits(self, images: Tensor, *, searching: bool = False) -> Tensor:
         return torch.cat([AttackedModel.logits(self, images) for _ in range(_COMPARING_DRAWS)])
 
     def eot_logits(self, images: Tensor, draws: Draws, key: str, count: int) -> Tensor:

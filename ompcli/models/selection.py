@@ -87,7 +87,7 @@ def select(
         factor = noise_factor(net, members) if noise else None
         count = net.paths if members in ("each", "all", "random") else 1
         model = _attacked(module, factor, device, batch_size)
-        return Classifiers(replace(model, width=net.width, members=count), paths)
+        return Classifiers(replace(model, width=net.width, members=count, replays=True), paths)
 
     if isinstance(path, int):
         whole = placed(classifier(net, path, noise=noise), path, path if net.has_paths else None)

@@ -16,11 +16,13 @@ from ompcli.core.errors import OmpError
 from ompcli.core.progress import Advance, Note, Progress
 from ompcli.data.split import Split
 from ompcli.training.collapse import recover_if_collapsed
-from ompcli.training.history import History, restore_checkpoint, save_checkpoint
+from ompcli.training.history import History, restore_checkpoint, save_checkpoint, save_metrics
 from ompcli.training.tensorboard import scalars
 from ompcli.training.trainer import Trainer
 from ompcli.training.validation import Validated, validate
 
+_GPU_SAVES_EVERY = 15
+"""Seconds."""
 _LABELS = {
     "val_accuracy": "validation",
     "val_pgd_accuracy": "under PGD",
@@ -42,6 +44,7 @@ def fit(
     def report(epoch: int, share: float) -> None:
         progress(Advance("training", epoch - first + share, recipe.epochs - first))
 
+    saved_at = -math.inf
     with scalars(folder, first + 1) as log:
         for epoch in range(first, recipe.epochs):
             started = time.perf_counter()
@@ -62,7 +65,10 @@ def fit(
             if not (now and recover_if_collapsed(trainer, history, now, epoch, notes.append)):
                 _keep_if_good(trainer, history, now, weights, epoch)
             log(line)
-            distributed.from_first(partial(save_checkpoint, trainer, history, folder))
+            distributed.from_first(partial(save_metrics, history, folder))
+            if distributed.from_first(partial(_is_due, trainer, saved_at)):
+                distributed.from_first(partial(save_checkpoint, trainer, history, folder))
+                saved_at = time.perf_counter()
             for note in notes:
                 progress(note)
 
@@ -74,6 +80,11 @@ def fit(
         trainer.recalibrate(range(net.paths), 2048, history.kept_epoch - 1)
     net.eval()
     return history
+
+
+def _is_due(trainer: Trainer, saved_at: float) -> bool:
+    """Whether to write a checkpoint. A GPU may take less time for an epoch than for that."""
+    return trainer.device.type != "cuda" or time.perf_counter() - saved_at > _GPU_SAVES_EVERY
 
 
 def _keep_if_good(

@@ -35,10 +35,13 @@ class History:
     """How many epochs in a row have had almost no accuracy under PGD."""
 
 
+def save_metrics(history: History, folder: Path) -> None:
+    """They come before the checkpoint: a resumed run rewrites any line that it lacks."""
+    write_text(folder / METRICS, "".join(json.dumps(line) + "\n" for line in history.metrics))
+
+
 def save_checkpoint(trainer: Trainer, history: History, folder: Path) -> None:
     state = trainer.state() | {"history": vars(history)}
-    # Metrics first: a resumed run rewrites any line that the checkpoint lacks.
-    write_text(folder / METRICS, "".join(json.dumps(line) + "\n" for line in history.metrics))
     torch.save(state, content := io.BytesIO())  # torch would hide a full disk in its own error.
     write_bytes(folder / CHECKPOINT, content.getbuffer())
 

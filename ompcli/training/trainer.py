@@ -1,7 +1,10 @@
 """The optimiser steps of one epoch."""
 
 import math
+import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +22,7 @@ from ompcli.defences.base import CLEAN, Batch, Defence, Perturb
 from ompcli.training.adversary import Adversary
 from ompcli.training.averaging import WeightAverage
 from ompcli.training.awp import Awp
+from ompcli.training.compiled import Compiled
 from ompcli.training.optimisers import Optimisers
 from ompcli.training.parallel import Parallel
 from ompcli.training.recipes import Recipe
@@ -27,6 +31,8 @@ _FEWEST_PER_PATH = 12
 """The fewest images that a path's BatchNorm is given."""
 _RESIDENT = 2**30
 """The bytes of images that are kept on the device. More are read batch by batch."""
+_WORTH_COMPILING = 180
+"""The seconds of steps that a run must have left. Compiling takes up to a minute."""
 
 
 class Setting(NamedTuple):
@@ -74,7 +80,11 @@ class Trainer:
         """Whether a step is tensor code alone, which a GPU can replay as a CUDA graph."""
         self._run: Callable[..., Tensor] = self._step
         if self.capturable and device.type == "cuda" and distributed.count() == 1:
-            self._run = CudaGraphs(self._step, device, reset=lambda: net.train().zero_grad())
+            self._run = CudaGraphs(self._step, reset=lambda: net.train().zero_grad())
+        self._compiled: Compiled | None = None
+        self._may_compile = isinstance(self._run, CudaGraphs) and not net.has_tail
+        self._seconds: list[float] = []
+        """Each epoch's so far."""
 
     def epoch(self, epoch: int, report: Callable[[float], None]) -> float:
         """Run the epoch of this number, from 0, reporting the share done. Return its mean loss."""
@@ -93,14 +103,20 @@ class Trainer:
             device=self.device,
         )
         self.net.train()
+        started = time.perf_counter()
         with timed_kernels(), self._parallel.epoch():
             for step, rows in enumerate(order):
                 rows = self._parallel.share(rows)
                 paths = self._paths(len(rows), epoch * len(order) + step)
                 setting = Setting(recipe.adversary_in(epoch), paths)
-                losses.append(self._run(setting, schedule[step], *self._read(rows)))
+                tensors = self._read(rows)
+                if self._may_compile and self._seconds_left(epoch) > _WORTH_COMPILING:
+                    self._compile(setting, tensors)
+                losses.append(self._run(setting, schedule[step], *tensors))
                 report((step + 1) / len(order))
-        return sum(distributed.gather(torch.stack(losses).mean().item())) / distributed.count()
+        loss = sum(distributed.gather(torch.stack(losses).mean().item())) / distributed.count()
+        self._seconds.append(time.perf_counter() - started)
+        return loss
 
     @torch.no_grad()
     def recalibrate(self, paths: Sequence[int], images: int, epoch: int) -> None:
@@ -148,6 +164,23 @@ class Trainer:
         self.average.restore(state.get("average", []))
         self.optimisers.restore(state)
 
+    def _seconds_left(self, epoch: int) -> float:
+        """Judge by the quicker of two epochs, since the first of a kind also warms up."""
+        return min([0.0, 0.0, *self._seconds][-2:]) * (self.recipe.epochs - epoch)
+
+    def _compile(self, setting: Setting, tensors: Sequence[Tensor]) -> None:
+        """Go on with the compiled network, if a step's passes run on it. No weight changes."""
+        assert isinstance(self._run, CudaGraphs)
+        self._may_compile, compiled = False, Compiled(self.net, len(tensors[0]))
+        batch = replace(self._batch(setting.paths, *tensors), forward=compiled)
+        # There may be no Triton or C compiler, or a plug-in's code cannot be traced.
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            for loss in self._losses(batch, setting.adversary):
+                loss.backward()
+            self._compiled = compiled
+            self._run.forget()
+        self.net.train().zero_grad()
+
     def _step(self, setting: Setting, schedule: Tensor, *tensors: Tensor) -> Tensor:
         """Take the optimiser steps of one batch, and return their mean loss."""
         recipe, (rate, done, radius_share, steps_taken) = self.recipe, schedule
@@ -156,6 +189,7 @@ class Trainer:
             self._batch(setting.paths, *tensors),
             split_across_paths=self._splits_batch,
             done=done,
+            forward=self._compiled,
             radius_share=radius_share,
             max_curvature=1 / (rate * recipe.lr) if recipe.caps_penalties else torch.inf,
         )
