@@ -121,18 +121,20 @@ class AttackedModel:
         if searching and is_small and self.replays:
             logits = self._replay(images, bfloat16)
         else:
-            logits = _call(self.module, self.channels_last, images, bfloat16)
+            logits = _call(self.module, self.device, self.channels_last, images, bfloat16)
         if self.probabilities:
             logits = logits.clamp_min(torch.finfo(torch.float32).tiny).log()
         return (logits if logits.ndim == 3 else logits[None])[:, :count].clamp(-LARGEST, LARGEST)
 
     @cached_property
     def _replay(self) -> Replay:
-        return Replay(partial(_call, self.module, self.channels_last))
+        return Replay(partial(_call, self.module, self.device, self.channels_last))
 
 
-def _call(module: nn.Module, channels_last: bool, images: Tensor, bfloat16: bool) -> Tensor:
+def _call(
+    module: nn.Module, device: torch.device, channels_last: bool, images: Tensor, bfloat16: bool
+) -> Tensor:
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    with mixed_precision(images.device, bfloat16):
+    with mixed_precision(device, bfloat16):
         # A copy, since a module may normalise its input in place.
         return module(images.clone(memory_format=layout)).float()
