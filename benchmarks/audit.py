@@ -48,7 +48,9 @@ def measure(case: Case, options: argparse.Namespace, device: torch.device) -> di
         work["AutoAttack"] = partial(autoattack, timed)
     seconds = race(work, 1)
     if verdicts is None:
-        case.record(verdicts := standing["AutoAttack"])
+        verdicts = standing["AutoAttack"]
+        if case in CASES:
+            case.record(verdicts)
     verdicts = verdicts[: len(labels)]
     if timed:
         # Its time goes with the images that stand, since they alone meet all four attacks.
@@ -75,13 +77,15 @@ def main() -> None:
     )
     add = parser.add_argument
     add("--only", default="", help="a pattern for the networks' names")
+    add("--model", help="instead, this CIFAR-10 model at Linf 8/255, on --images")
     add("--images", type=int, help="default: all that AutoAttack has a verdict on")
     add("--time-autoattack", type=int, default=0, metavar="N", help="on N images, and scale it")
     add("--minimum-margin", type=float, metavar="EFFORT", help="beside the audit at this effort")
     add("--device", default="auto")
     options = parser.parse_args()
     device = pick_device(options.device)
-    for case in CASES:
+    own = options.model and [Case(options.model, "cifar10", "linf", 8 / 255, options.images or 200)]
+    for case in own or CASES:
         if re.search(options.only, case.name):
             record("audit", case.name, measure(case, options, device), device)
 
