@@ -47,6 +47,7 @@ _SCALES = (2 / 255, 8 / 255, 24 / 255, 0.4 / 255)
 _DIRECTIONS = 10
 _PREDICTIVE = 0.7
 """The correlation between a gradient's predictions and finite differences that clears it."""
+_PREDICTION_ERROR = 0.25
 _QUERIES = 100
 _SQUARE_SHARE = 0.5
 """So few queries of Square gain about a quarter of what a sound gradient does."""
@@ -109,6 +110,21 @@ def mark_masked(verifier: Verifier, check: Check) -> None:
     if len(rows):
         verifier.masked[rows] = True
         verifier.note(UNPREDICTIVE)
+
+
+def clear_masked(verifier: Verifier, check: Check, rows: Tensor, searched: Tensor) -> None:
+    """Unmark the images on which the gradient has proved sound, given a long run of Square.
+
+    Coarse logits, such as int8's, can hide every random direction. The gradient is sound if it
+    predicts what its own attack gained, and Square has not reached that.
+    """
+    part = verifier.problem.on(check.stand_in or verifier.problem.model)[rows]
+    found = verifier.images[rows]
+    clean, by_gradient, by_square = (_margin(part, x) for x in (part.clean, found, searched))
+    predicted = (_gradient(part, (part.clean + found) / 2) * (found - part.clean)).sum((1, 2, 3))
+    gained = clean - by_gradient
+    is_sound = (by_square > by_gradient) & ((predicted - gained).abs() < _PREDICTION_ERROR * gained)
+    verifier.masked[rows[is_sound]] = False
 
 
 def probe_rows(verifier: Verifier, count: int) -> Tensor:

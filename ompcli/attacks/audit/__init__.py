@@ -27,6 +27,8 @@ _FEWEST_CLASSES = 3
 """At the lowest effort. An image gets one more for each 0.05 of effort."""
 _ALMOST_NOTHING = 0.05
 """An audit that breaks less than this share of the right images must show that it could."""
+_LONG_SQUARE = 1000
+"""With so many queries, Square beats a gradient that sees only a part of the model."""
 _ERASING = 0.5
 """The change per pixel at which any image can be made grey."""
 
@@ -67,7 +69,8 @@ class Audit(Attack):
             self._earlier = self._search(verifier, earlier)
         masking.mark_masked(verifier, check)
         _check_large_radius(verifier, check.stand_in or problem.model)
-        self._square(verifier, verifier.open_rows(verifier.masked.nonzero()[:, 0]))
+        rows = verifier.open_rows(verifier.masked.nonzero()[:, 0])
+        self._square(verifier, rows, None if masking.LARGE_RADIUS in verifier.signs else check)
 
     def method(self, model: AttackedModel) -> str:
         effort = "" if self.spec.effort == 1 else f", at an effort of {self.spec.effort:g}"
@@ -137,12 +140,15 @@ class Audit(Attack):
         pairs = Pairs.joined(found)
         return pairs[pairs.rank() < CLASSES_AT_ONCE]
 
-    def _square(self, verifier: Verifier, rows: Tensor) -> None:
+    def _square(self, verifier: Verifier, rows: Tensor, check: masking.Check | None = None) -> None:
         """Run the whole of Square, on images that no gradient has shown anything of."""
         if len(rows):
             draws = 2 * verifier.problem.model.eot_draws or 1
             queries = max(100, round(QUERIES * self.spec.effort / draws))
-            verifier.submit("Square", rows, square(verifier.problem[rows], queries))
+            searched = square(verifier.problem[rows], queries)
+            if check and queries >= _LONG_SQUARE and not verifier.problem.model.is_noisy:
+                masking.clear_masked(verifier, check, rows, searched)
+            verifier.submit("Square", rows, searched)
 
 
 class BlackBox(Audit):
