@@ -191,8 +191,11 @@ def epochs() -> str:
     lines = []
     for cells, ours, _ in against_peers("train"):
         ratios = {peer["name"]: f"{peer['ratio']:.1f}x" for peer in ours["peers"]}
-        lines.append([*cells, ratios["plain loop"], ratios["channels-last loop"]])
-    return table(["Network of", "Work", "Images", "Plain loop", "In channels-last"], lines)
+        precision = "bfloat16" if "bfloat16" in ours["machine"] else "float32"
+        lines.append([*cells, precision, ratios["plain loop"], ratios["channels-last loop"]])
+    return table(
+        ["Network of", "Work", "Images", "Ours in", "Plain loop", "In channels-last"], lines
+    )
 
 
 def training_pgd() -> str:

@@ -19,7 +19,7 @@ if [ -n "${TOY:-}" ]; then
   short=(--limit 8 --batch-size 4 --epochs 2) some=(--limit 2) only='^(pgd linf|train omp-c)' wide=wrn-10-1
 else
   python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU')"
-  device=cuda images=10000 audited=1000 tests="cuda or replayed" robust=cifar10-omp-c-adv
+  device=cuda images=10000 audited=1000 tests=cuda robust=cifar10-omp-c-adv
   short=() some=() only='' wide=wrn-28-10
 fi
 

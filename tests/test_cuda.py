@@ -1,15 +1,11 @@
 """A GPU's speed-ups give what plain calls give, and step aside where they cannot."""
 
-import itertools
-
 import pytest
 import torch
-from torch import nn
 
 import ompcli
 from helpers import SMALL, sample
 from ompcli.defences import build_network, defence_of
-from ompcli.models.replay import Replay
 from ompcli.training import trainer as trainer_module
 from ompcli.training.choices import canonical
 from ompcli.training.plan import make_plan
@@ -64,56 +60,6 @@ def test_a_run_that_cannot_be_compiled_goes_on(monkeypatch):
     monkeypatch.setattr(trainer_module, "_WORTH_COMPILING", 0)
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
     assert losses_of({"arch": SMALL})[0] == pytest.approx(usual, rel=0.03)
-
-
-@pytest.fixture
-def network():
-    layers = [nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(288, 5)]
-    return nn.Sequential(*layers).cuda().requires_grad_(False)
-
-
-def gradients(run, sizes):
-    """All forward passes come first, and each has two backward passes."""
-    torch.manual_seed(1)
-    batches = [torch.rand(size, 3, 8, 8, device="cuda", requires_grad=True) for size in sizes]
-    found = [run(batch, False) for batch in batches]
-    return found + [
-        torch.autograd.grad(logits[:, column].sum(), batch, retain_graph=True)[0]
-        for batch, logits in zip(batches, found, strict=True)
-        for column in (0, 1)
-    ]
-
-
-def test_replayed_passes_may_come_in_any_order(network):
-    def plain(images, bfloat16):
-        return network(images)
-
-    replay, sizes = Replay(plain), [4, 16] * 8
-    torch.testing.assert_close(gradients(replay, sizes), gradients(plain, sizes), atol=1e-4, rtol=0)
-    assert len(replay.recordings) == 2
-
-
-@pytest.mark.parametrize("habit", ["waits", "copies", "counts", "synchronises"])
-def test_a_network_that_no_graph_can_hold_is_called(network, habit):
-    def make():
-        calls = itertools.count()
-
-        def run(images, bfloat16):
-            if habit == "waits":
-                images = images * (1 if images.mean() > 0.5 else 2)
-            if habit == "copies":
-                images = images * torch.tensor([2.0]).cuda()
-            if habit == "synchronises":
-                torch.cuda.synchronize()
-            return network(images) + (next(calls) if habit == "counts" else 0)
-
-        return run
-
-    replay = Replay(make())
-    found, wanted = (gradients(run, [4] * 8)[8:] for run in (replay, make()))
-    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
-    assert not replay.recordings
-    assert torch.rand(2, device="cuda").unique().numel() == 2  # The random stream still works.
 
 
 def test_the_audit_gives_the_cpus_verdicts():

@@ -34,6 +34,15 @@ def rehearse(work: Callable[[], Value]) -> tuple[Value, bool]:
 
 def capture(work: Callable[[], Value], pool: Any = None) -> tuple[torch.cuda.CUDAGraph, Value]:
     """Record the work's kernels without running them. A RuntimeError says that it cannot be."""
+    try:
+        return _capture(work, pool)
+    except RuntimeError:
+        # A spoilt capture leaves torch's random stream unusable, until one succeeds.
+        _capture(partial(torch.zeros, 1, device="cuda"), None)
+        raise
+
+
+def _capture(work: Callable[[], Value], pool: Any) -> tuple[torch.cuda.CUDAGraph, Value]:
     graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
     with _on_own_stream():
         graph.capture_begin(pool, capture_error_mode="thread_local")

@@ -61,9 +61,9 @@ class Replay:
 class _Memory:
     """Where the activations of all of a thread's recordings lie, one after the other."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         torch.cuda.empty_cache()  # Gives back the last one.
-        self.graph, _ = capture(partial(torch.zeros, 1, device="cuda"))
+        self.graph, _ = capture(partial(torch.zeros, 1, device=device))
         self.turn = 0
         """Counts the forward passes. Each overwrites the activations of the last."""
 
@@ -74,7 +74,7 @@ _MEMORIES: WeakValueDictionary[Hashable, _Memory] = WeakValueDictionary()
 class _Recording:
     def __init__(self, network: Callable[[Tensor], Tensor], like: Tensor, backward: bool) -> None:
         owner = (threading.get_ident(), like.device)
-        self.memory = _MEMORIES[owner] = _MEMORIES.get(owner) or _Memory()
+        self.memory = _MEMORIES[owner] = _MEMORIES.get(owner) or _Memory(like.device)
         self._images = points = torch.zeros_like(like, requires_grad=backward)
         self._forward, logits = capture(partial(network, points), self.memory.graph.pool())
         self._logits, self._weights = logits.detach(), torch.zeros_like(logits)
