@@ -26,10 +26,7 @@ fi
 ompcli() { python -m ompcli "$@" --device $device; }
 # In bfloat16, where the papers used float32: say so beside the figures.
 as_published() { ompcli train --recipe paper --precision bfloat16 --resume "$@" "${short[@]}"; }
-both_figures() {
-  ompcli attack "$1" --path 0 --fgsm 8/255 --pgd 8/255 --protocol paper "${some[@]}"
-  ompcli attack "$1" --path 0 --audit 8/255 --limit $audited
-}
+both_figures() { python benchmarks/runs.py "$1" --images $images --audited $audited --device $device; }
 table() { python benchmarks/run.py "$@" --device $device; }
 
 stage() {
@@ -47,11 +44,12 @@ stage() {
       [ -n "${TOY:-}" ] || short=(--epochs 100 --batch-size 512 --augment strong-flip)
       time ompcli train --arch preact-resnet18 --adv auto --adv-steps 2 --beta 6 --awp 0.005 \
         --resume --out "$WORK/robust" "${short[@]}"
-      ompcli attack "$WORK/robust" --audit 8/255 --limit $audited ;;
+      both_figures "$WORK/robust" ;;
     wide)
       [ -n "${TOY:-}" ] || short=(--epochs 4 --batch-size 512)
       ompcli train --arch $wide --adv nfgsm --resume --out "$WORK/wide" "${short[@]}"
-      table "$WORK/wide" --images $audited --only '^(pgd|audit) linf' ;;
+      table "$WORK/wide" --images $audited --only '^pgd linf'
+      python benchmarks/audit.py --model "$WORK/wide" --images $((TOY ? 1 : 200)) --device $device ;;
     vgg16)
       [ -n "${TOY:-}" ] || short=(--epochs 30 --batch-size 512)
       time ompcli train --arch vgg16 --omp c --resume --out "$WORK/vgg16" "${short[@]}" ;;
