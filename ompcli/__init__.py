@@ -11,6 +11,10 @@ from ompcli.core.errors import InputError, OmpError
 
 # onnxruntime reads this when it is first imported, which torch's exporter does too.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# A timeout that is meant as "never" overflows in the Hub's client, past 2**31 milliseconds.
+for _name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+    if os.environ.get(_name, "").isdecimal():
+        os.environ[_name] = str(min(int(os.environ[_name]), 2**21))
 
 if TYPE_CHECKING:
     from ompcli.api.attack import attack

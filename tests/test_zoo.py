@@ -31,14 +31,12 @@ def hub(monkeypatch, tmp_path):
         "HF_HUB_CACHE": str(tmp_path / ".hub"),
         "HF_HUB_DISABLE_XET": True,
         "HF_HUB_DISABLE_TELEMETRY": True,
-        "HF_HUB_ETAG_TIMEOUT": 10,
         "HF_HUB_OFFLINE": False,
         "HF_TOKEN_PATH": str(tmp_path / "no-token"),
     }.items():
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     monkeypatch.setenv("HF_TOKEN", "owner")
-    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "10")  # The client's default, whatever the machine's.
     monkeypatch.setenv("OMPCLI_MIRROR", f"{server.url}/files")
     yield server
     server.shutdown()
