@@ -194,6 +194,7 @@ def test_each_path_gets_its_own_audits_verdict(model, omp_a, device):
     assert rows[2].stages["other paths"] > 0
 
 
+@SLOW
 def test_on_random_paths_it_beats_long_pgd_on_the_expected_loss(omp_a, device):
     options = {"path": "random", "limit": 24, "device": device}
     (audited,) = ompcli.attack(omp_a, audit="8/255", **options).results

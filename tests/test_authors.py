@@ -30,7 +30,8 @@ def reference(authors, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "path"), [(omp("a", 1), 3), (omp("b", 0), 6), (omp("c", 0, "resnet32"), 9)]
+    ("name", "path"),
+    [(omp("a", 1), 3), (omp("b", 0), 6), pytest.param(omp("c", 0, "resnet32"), 9, marks=SLOW)],
 )
 def test_one_path_of_each_layout(name, path, authors, cifar):
     target = select(resolve(authors / name).net, path, DEVICE).whole.model
@@ -84,6 +85,7 @@ def test_the_papers_transfer_tables(attack, table, authors, cifar):
     assert [100 * s.robust_accuracy.mean for s in result.summary] == pytest.approx(table, abs=0.7)
 
 
+@SLOW
 def test_the_audit_is_within_half_a_point_of_autoattack(authors, cifar):
     verdict = json.loads((authors / "figures.json").read_text())["autoattack"]
     module, some = ompcli.load(authors / verdict["checkpoint"]), cifar[:500]

@@ -11,7 +11,8 @@ import torch
 import typer
 
 import ompcli
-from helpers import OMP, WCA, save_model
+from helpers import OMP, SLOW, SMALL, WCA, save_model
+from ompcli.api.train import run_training
 from ompcli.cli import app
 
 
@@ -147,7 +148,12 @@ def test_the_three_commands_follow_the_last_run(cli, tiny):
     assert (exported["file"], exported["data"]) == ("[b]old-path3.onnx", "tiny.npz")
 
 
-def test_the_demo_is_not_a_run(cli):
+@pytest.mark.parametrize("change", [{"arch": SMALL}, pytest.param({}, marks=SLOW)])
+def test_the_demo_is_not_a_run(change, cli, monkeypatch):
+    def train(folder, resume, progress, options, **more):
+        return run_training(folder, resume, progress, options | change, **more)
+
+    monkeypatch.setattr("ompcli.api.demo.run_training", train)
     result = cli("demo --json").json
     assert min(result["train"]["clean_accuracy"]) > 0.5
     assert Path(result["export"]["file"]).is_file()

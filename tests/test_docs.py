@@ -9,7 +9,7 @@ from PIL import Image
 from torchvision.transforms.functional import to_pil_image, to_tensor
 
 import ompcli
-from helpers import NETWORK
+from helpers import NETWORK, SLOW
 from plugins import install
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +42,7 @@ def test_the_python_examples_run(capsys):
 
 
 @NETWORK
+@SLOW
 def test_from_photos_to_a_robust_model_and_a_label(cli, cifar):
     for name in ("cat", "ship", "truck"):
         photos = cifar[(cifar.labels == cifar.classes.index(name)).nonzero()[:126, 0]].images()

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import ompcli
-from helpers import NETWORK, stop_after, weights, write_npz, write_photos
+from helpers import NETWORK, SLOW, stop_after, weights, write_npz, write_photos
 from ompcli.archs import ARCHS
 from ompcli.archs.layers import Classifier
 from ompcli.archs.libraries import Foreign, find_foreign
@@ -90,6 +90,7 @@ def test_a_resumed_fine_tuning_is_the_unbroken_one(untrained, unchecked, tiny):
     assert weights("broken") == weights(ompcli.train(device="cpu", **options).run)
 
 
+@SLOW
 def test_a_network_with_shared_tensors_and_a_fixed_size(untrained):
     photos = write_photos("photos", count=2)
     run = ompcli.train(arch="timm:coat_lite_tiny.in1k", data=photos, image_size=32, epochs=1).run
