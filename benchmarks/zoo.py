@@ -9,6 +9,8 @@ import shutil
 import statistics
 from pathlib import Path
 
+import safetensors.torch
+
 import ompcli
 from ompcli.core.entries import Measurement, ZooEntry
 from ompcli.core.options import command_line
@@ -41,10 +43,18 @@ def of_path_0(name: str, images: int | None) -> list[Measurement]:
     return [f for attack in attacks for f in figures(name, path=0, limit=images, **attack)]
 
 
+def halve_kernels(file: Path) -> None:
+    """Store the convolutions' weights in float16. They are float32 again once loaded."""
+    state = safetensors.torch.load(file.read_bytes())
+    halved = {key: value.half() for key, value in state.items() if value.ndim == 4}
+    file.write_bytes(safetensors.torch.save(state | halved))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+")
     parser.add_argument("--run", type=Path, help="take the weights from this run")
+    parser.add_argument("--half", action="store_true", help="store its kernels in float16")
     parser.add_argument("--images", type=int, help="default: the whole test split")
     parser.add_argument("--unbundled", action="store_true", help="keep the figures alone")
     options = parser.parse_args()
@@ -54,6 +64,8 @@ def main() -> None:
             folder.mkdir(exist_ok=True)
             for file in (CONFIG, WEIGHTS):
                 shutil.copyfile(options.run / file, folder / file)
+            if options.half:
+                halve_kernels(folder / WEIGHTS)
             (folder / ENTRY).write_text(ZooEntry(arch="", defence="").model_dump_json())
         entry, model = ompcli.zoo_show(name), resolve(name)
         entry.measured = of_path_0(name, options.images)
