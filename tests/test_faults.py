@@ -117,13 +117,12 @@ def torchrun(*arguments, script=("-m", "ompcli")):
 
 
 def test_two_ranks_give_the_same_verdict_on_each_image():
-    line = f"attack {OMP} --path 1 --pgd 24/255 --audit 24/255 --limit 21 --json --save-adv two.npz"
-    status, out, err = torchrun(*line.split())
+    options = {"path": 1, "pgd": "24/255", "audit": "24/255", "effort": 0.2, "limit": 21}
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    status, out, err = torchrun("attack", OMP, *flags, "--json", "--save-adv", "two.npz")
     assert status == 0, err
     shared = json.loads(out)
-    alone = ompcli.attack(
-        OMP, path=1, pgd="24/255", audit="24/255", limit=21, save_adv="one.npz", device="cpu"
-    )
+    alone = ompcli.attack(OMP, **options, save_adv="one.npz", device="cpu")
     assert (shared["images_per_rank"], alone.images_per_rank) == ([11, 10], [21])
     module = ompcli.load(OMP, path=1)
     for files in zip(shared["files"], alone.files, strict=True):
