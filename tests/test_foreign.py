@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision import models
 
 import ompcli
-from helpers import OMP, write_photos
+from helpers import OMP, SLOW, write_photos
 from ompcli.archs.libraries import Foreign
 from ompcli.data import load_split
 from ompcli.models.modules import from_module
@@ -109,7 +109,7 @@ def test_folding_leaves_a_foreign_networks_answers(name, device):
     ("arch", "options"),
     [
         ("timm:test_efficientnet", {"omp": "c", "paths": 2, "adv": "nfgsm"}),
-        ("torchvision:shufflenet_v2_x0_5", {"wca": "aniso"}),
+        pytest.param("torchvision:shufflenet_v2_x0_5", {"wca": "aniso"}, marks=SLOW),
     ],
 )
 def test_fine_tuning_on_photos(arch, options, untrained, device):

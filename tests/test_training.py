@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import ompcli
-from helpers import OMP, SMALL, config, sample, stop_after, warmed, weights, write_npz
+from helpers import OMP, SLOW, SMALL, config, sample, stop_after, warmed, weights, write_npz
 from ompcli.archs.layers import Paths
 from ompcli.archs.network import Network
 from ompcli.defences import build_network
@@ -88,7 +88,7 @@ def test_the_fast_adversaries_reach(adv, reach):
     "options",
     [
         {"omp": "b", "paths": 3, "arch": SMALL},
-        {"omp": "c", "adv": "nfgsm", "finish": "pgd", "adv_steps": 2},
+        pytest.param({"omp": "c", "adv": "nfgsm", "finish": "pgd", "adv_steps": 2}, marks=SLOW),
         {
             "omp": "b",
             "paths": 2,
@@ -124,6 +124,7 @@ def test_training_in_bfloat16_learns(tiny, monkeypatch):
     assert losses[-1] < losses[0]
 
 
+@SLOW
 def test_a_wide_layers_penalty_does_not_diverge(tiny):
     result = ompcli.train(
         optimiser="sgd",
@@ -270,6 +271,7 @@ def test_each_part_of_a_split_batch_takes_its_own_path(layer):
     )
 
 
+@SLOW
 def test_the_papers_recipe_survives_a_block_wider_than_theirs(tiny):
     options = {"arch": "resnet18", "omp": "b", "paths": 3, "recipe": "paper", "data": tiny}
     result = ompcli.train(**options, limit=4, batch_size=2, epochs=6)

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import ompcli
-from helpers import WCA, as_split, attack_module, config, linear, sample, save_model, warmed
+from helpers import SLOW, WCA, as_split, attack_module, config, linear, sample, save_model, warmed
 from ompcli.api.study_bound import bound_point
 from ompcli.archs import ARCHS
 from ompcli.defences import build_network, defence_of
@@ -169,6 +169,7 @@ def test_a_random_models_figure_follows_the_seed_and_not_the_batch():
     assert first != reseeded
 
 
+@SLOW
 def test_the_studies_draw_their_pictures(cli):
     points = cli(f"study bound {WCA} --pgd 0,4/255 --limit 20 --json").json["points"]
     assert points[0] == {"eps": 0, "gap": 0, "bound": 0}
