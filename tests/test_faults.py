@@ -15,6 +15,7 @@ import torch
 
 import ompcli
 from helpers import OMP, SLOW, SMALL, WCA, weights
+from ompcli.core.options import command_line
 
 OMPCLI = [sys.executable, "-m", "ompcli"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
@@ -118,8 +119,8 @@ def torchrun(*arguments, script=("-m", "ompcli")):
 
 def test_two_ranks_give_the_same_verdict_on_each_image():
     options = {"path": 1, "pgd": "24/255", "audit": "24/255", "effort": 0.2, "limit": 21}
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    status, out, err = torchrun("attack", OMP, *flags, "--json", "--save-adv", "two.npz")
+    line = command_line("attack", [OMP], options | {"json": True, "save_adv": "two.npz"})
+    status, out, err = torchrun(*line.split()[1:])
     assert status == 0, err
     shared = json.loads(out)
     alone = ompcli.attack(OMP, **options, save_adv="one.npz", device="cpu")

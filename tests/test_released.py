@@ -20,7 +20,7 @@ from test_docs import ROOT, blocks
 COMMANDS = """
 attack --pgd 8/255 --path 0
 attack --audit 8/255 --path 0
-attack MODEL --audit 0.5 --norm l2 --path 0
+attack MODEL --audit 0.5 --norm l2 --path 0 --effort 0.2
 attack MODEL --autoattack 0 --path 0
 attack MODEL --fgsm 1..12/255 --path 3 --plot curve.png
 attack MODEL --pgd 0.5 --norm l2 --path random --save-adv adv.npz --save-png pictures
@@ -55,7 +55,6 @@ zoo_import zoo_list zoo_pull zoo_push zoo_show InputError OmpError
 @pytest.mark.parametrize("line", COMMANDS.strip().splitlines())
 def test_a_released_command_runs(line, cli):
     short = " --data sample --epochs 1 --limit 4" if line.startswith("train") else " --limit 2"
-    short += " --effort 0.2" if "--norm l2" in line and "--audit" in line else ""
     finished = cli(line.replace("MODEL", OMP).replace("WCA", WCA) + short)
     assert finished.status == 0, finished.err
     named = [word for word in line.split() if Path(word).suffix[1:].isalpha()]
