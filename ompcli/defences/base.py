@@ -12,6 +12,7 @@ from ompcli.archs.layers import Layers
 from ompcli.archs.network import Network
 from ompcli.core.devices import mixed_precision
 from ompcli.core.specs import Spec
+from ompcli.core.winograd import faster_convolutions
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Batch:
 
         A batch that is split across paths ignores `paths`, and gives [1, batch, classes].
         """
-        with mixed_precision(images.device, self.bfloat16):
+        device = images.device
+        with mixed_precision(device, self.bfloat16), faster_convolutions(device, self.bfloat16):
             if self.split_across_paths:
                 return net.split_across_paths(images, self.paths)
             return (self.forward or net)(images, self.paths if paths is None else paths)
