@@ -117,7 +117,8 @@ def test_a_run_of_format_1_opens_and_resumes_as_it_began(tiny):
     with pytest.raises(KeyboardInterrupt):
         ompcli.train(out="old", progress=stop_after(1), **options)
     record = json.loads(Path("old/run.json").read_text())
-    for added in ("optimiser", "activation", "omp_fixed", "baseline", "finish", "adv_steps"):
+    adversarial = ("finish", "adv_steps", "adv_noise")
+    for added in ("optimiser", "activation", "omp_fixed", "baseline", *adversarial):
         record["options"].pop(added, None)
         del record["settled"][added]
     Path("old/run.json").write_text(json.dumps(record | {"format_version": 1}))

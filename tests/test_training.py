@@ -76,12 +76,21 @@ def test_algorithm_1_takes_a_clean_step_and_then_an_adversarial_one():
     assert (calls[9][1] - calls[0][1]).abs().max().item() == pytest.approx(0.013, abs=1e-6)
 
 
-@pytest.mark.parametrize(("adv", "reach"), [("nfgsm", 3), ("pgd", 1)])
-def test_the_fast_adversaries_reach(adv, reach):
+@pytest.mark.parametrize(
+    ("adv", "noise", "reach"),
+    [("nfgsm", None, 3), ("nfgsm", 1, 2), ("auto", 0, 1), ("pgd", None, 1)],
+)
+def test_the_fast_adversaries_reach(adv, noise, reach):
     net, images = warmed(config()), torch.full((8, 1, 28, 28), 0.5)
     batch = Batch(images, torch.arange(8), torch.arange(8), [0])
-    moved = plan(adv=adv).recipe.adversary(net, batch) - images
+    moved = plan(adv=adv, adv_noise=noise).recipe.adversary(net, batch) - images
     assert moved.abs().max().item() == pytest.approx(reach * 8 / 255, rel=0.01)
+
+
+@pytest.mark.parametrize("options", [{}, {"adv": "pgd"}, {"adv": "auto", "eps": 0.3}], ids=str)
+def test_noise_that_no_adversary_would_take_is_refused(options):
+    with pytest.raises(ompcli.InputError, match="--adv-noise is N-FGSM's"):
+        plan(adv_noise=1, **options)
 
 
 @pytest.mark.parametrize(

@@ -201,6 +201,11 @@ class TrainOptions(ModelOptions, total=False):
         Field(default=None, le=1000),
         Help("Default: 7 for pgd, else 10.", "N", _RECIPE),
     ]
+    adv_noise: Annotated[
+        float | None,
+        Field(default=None, ge=0, le=4),
+        Help("N-FGSM's noise, in radii. Default: 2.", "X", _RECIPE),
+    ]
     beta: Annotated[
         Positive | None,
         Unset,

@@ -115,6 +115,8 @@ _SET_BY_OPTIONS = (
 def make_recipe(options: TrainOptions, flips: bool) -> Recipe:
     """Return the named recipe for the architecture, with the user's changes."""
     paper = options["recipe"] == "paper"
+    if options["adv_noise"] is not None and not _is_nfgsm(options["adv"], options):
+        raise InputError("--adv-noise is N-FGSM's, which this run does not take: use --adv nfgsm")
     arch = None if is_foreign(options["arch"]) else find_arch(options["arch"])
     recipe = _paper_recipe(arch, options) if paper else _fast_recipe(arch, options)
     # The features of unchanged images are computed only once.
@@ -172,6 +174,10 @@ _ADVERSARIES = {"pgd": (Adversary, 7), "trades": (Trades, 10), "iaat": (Iaat, 10
 """Each with its authors' number of steps."""
 
 
+def _is_nfgsm(name: str | None, options: TrainOptions) -> bool:
+    return name == "nfgsm" or (name == "auto" and options["adv_steps"] in (None, 1))
+
+
 def _adversary(name: str | None, options: TrainOptions) -> Adversary | None:
     if name is None:
         return None
@@ -185,12 +191,11 @@ def _adversary(name: str | None, options: TrainOptions) -> Adversary | None:
         else float(options["eps"])
     )
     common = given({"as_published": paper, "norm": norm, "beta": options["beta"]})
-    if name == "auto":
-        name = "nfgsm" if options["adv_steps"] in (None, 1) else "pgd"
-    if name == "nfgsm":
-        # No projection: noise and step together cannot pass 3 eps (de Jorge et al., 2022).
-        return Adversary(eps, 1, eps, noise=2, reach=3, **common)
-    kind, usual = _ADVERSARIES[name]
+    if _is_nfgsm(name, options):
+        # No projection: noise and step together cannot pass this reach (de Jorge et al., 2022).
+        noise = 2 if options["adv_noise"] is None else options["adv_noise"]
+        return Adversary(eps, 1, eps, noise=noise, reach=noise + 1, **common)
+    kind, usual = _ADVERSARIES["pgd" if name == "auto" else name]
     steps = options["adv_steps"] or usual
     step_size = 0.01 if paper else usual_step(eps, steps)
     return kind(eps, steps, step_size, **common)
