@@ -17,7 +17,7 @@ warnings.filterwarnings("ignore", "Please use the new API settings to control TF
 _HALVINGS = (0, 1, 2, 3, 5, 7)
 
 with_gradients = torch.inference_mode(False)
-"""Decorates a public function. In its caller's inference mode, no attack would have a gradient."""
+"""Decorates a function. In its caller's inference mode, its tensors could not enter a gradient."""
 
 
 def pick_device(name: str) -> torch.device:

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ompcli.core.devices import with_gradients
+
 _POINTS = (0, 1, -1, 0.5, -2)
 """Where the polynomials are evaluated, beside infinity. These round less than 0, ±1 and ±2."""
 _TILE, _PATCH = 4, 6
@@ -94,7 +96,7 @@ def _each(matrix: Tensor, stack: Tensor) -> Tensor:
 
 
 @cache
-@torch.inference_mode(False)
+@with_gradients
 def _matrices(side: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return B^T and A^T for all the tiles along a side, and G ⊗ G for each row of tiles.
 
